@@ -1,0 +1,39 @@
+"""dplab: see, predict and tune data-parallel training from a notebook."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dplab.control.lab import Lab as Lab
+    from dplab.core.errors import WorkerError as WorkerError
+    from dplab.core.link import Link as Link
+    from dplab.core.runfile import load as load
+    from dplab.core.settings import Settings as Settings
+    from dplab.core.timeline import Timeline as Timeline
+    from dplab.core.workload import Workload as Workload
+    from dplab.view.dashboard import dashboard as dashboard
+    from dplab.view.gantt import gantt as gantt
+
+# Names load on first use, so that a training node needs neither Plotly nor Jupyter.
+_HOMES = {
+    "Lab": "control.lab",
+    "Link": "core.link",
+    "Settings": "core.settings",
+    "Timeline": "core.timeline",
+    "WorkerError": "core.errors",
+    "Workload": "core.workload",
+    "dashboard": "view.dashboard",
+    "gantt": "view.gantt",
+    "load": "core.runfile",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dplab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dplab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The kernel's side: worker processes and the runs made on them."""

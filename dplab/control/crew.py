@@ -1,0 +1,171 @@
+"""Workers that are always there: whoever has the turn uses them, and broken ones are replaced."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Protocol
+
+from dplab.control import blame
+from dplab.control.collector import Collector
+from dplab.control.placement import Placement
+from dplab.control.pool import Abandoned, Listener, Pool
+from dplab.control.process import Printed
+from dplab.core import messages
+from dplab.core.errors import WorkerError
+from dplab.core.facts import Facts, Hardware
+from dplab.core.link import Link
+from dplab.core.settings import Settings
+
+_INTERRUPT_PATIENCE_S = 0.4
+
+
+class Background(Protocol):
+    def give_way(self, reason: str) -> None:
+        """Stop using the workers soon."""
+
+
+# Across all labs of this kernel, because they share the hardware and would spoil each other's times.
+BACKGROUND: weakref.WeakSet[Background] = weakref.WeakSet()
+
+
+def clear_the_way(reason: str, but: Background | None = None) -> None:
+    for other in list(BACKGROUND):
+        if other is not but:
+            other.give_way(reason)
+
+
+class Crew:
+    hardware: Hardware
+
+    def __init__(self, wanted: Placement) -> None:
+        self.wanted = wanted
+        self.pool = Pool(wanted)
+        self.closed = False
+        self.model: messages.Model | None = None
+        self.builder: object = None  # who built the model that the ranks hold
+        self.calibration: Link | None = None
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def turn(self, say: Callable[[str], None], *, progress: bool = True) -> Iterator["Turn"]:
+        """Sole use of ready workers. `say` gets what they print."""
+        with self._lock:
+            self.check_open()
+            if self.pool.hardware and (dead := self.pool.dead()):
+                say(f"Rank {dead.rank} ended while idle (exit code {dead.exit_code()}); starting new workers.")
+                self.replace_pool()
+            self.pool.resume()
+            turn = Turn(self, say)
+            try:
+                self.hardware = self.pool.connect(turn.listen, progress=progress)
+                self.wanted = replace(self.wanted, world_size=self.hardware.world_size)
+                yield turn
+            except KeyboardInterrupt:
+                self._wind_down(turn)
+                raise
+            finally:
+                if self.pool.busy or not self.pool.hardware:
+                    self.replace_pool()
+
+    def _wind_down(self, turn: "Turn") -> None:
+        """Keep the workers warm if they stop at once."""
+        if self.pool.busy and self.pool.hardware:
+            self.pool.stop(_INTERRUPT_PATIENCE_S)
+            with contextlib.suppress(Abandoned, WorkerError):
+                self.pool.answers(float("inf"), turn.listen)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ValueError("This Lab is closed; make a new one with dplab.Lab().")
+
+    def resize(self, world_size: int) -> None:
+        wanted = replace(self.wanted, world_size=world_size)
+        with self._lock:
+            self.check_open()
+            if wanted != self.wanted:
+                self.wanted, self.calibration = wanted, None
+                self.replace_pool()
+
+    def replace_pool(self) -> None:
+        # The new workers import torch while the user reads the error.
+        self.pool.close(patience_s=0.2)
+        self.model = self.builder = None
+        if not self.closed:
+            self.pool = Pool(self.wanted)
+
+    def close(self) -> None:
+        self.closed = True
+        self.pool.stop(patience_s=0.0)
+        with self._lock:
+            self.pool.close()
+
+
+class Turn:
+    """What can be asked of the ranks."""
+
+    def __init__(self, crew: Crew, say: Callable[[str], None]) -> None:
+        self._crew = crew
+        self._say = say
+        self._on_message: Listener | None = None
+
+    def listen(self, rank: int, message: object) -> None:
+        if isinstance(message, Printed):
+            self._say(f"[rank {rank}] {message.line}")
+        elif self._on_message:
+            self._on_message(rank, message)
+
+    def ask(self, command: object, timeout_s: float, on_message: Listener | None = None) -> list[Any]:
+        self._on_message = on_message
+        return self._crew.pool.ask(command, timeout_s, self.listen)
+
+    def build(self, workload: messages.Parcel | str, settings: Settings, builder: object = None) -> None:
+        crew = self._crew
+        crew.model = crew.builder = None
+        models = self.ask(messages.Build(workload, settings.seed), settings.timeout_s)
+        if error := blame.different_models([model.signature for model in models]):
+            raise error
+        crew.model, crew.builder = models[0], builder
+
+    def calibrate(self) -> Link:
+        hardware = self._crew.hardware
+        if hardware.world_size == 1:
+            raise ValueError("One rank has no link to measure; use Lab(world_size=2), or a preset or nccl-tests output.")
+        curve, contention = self.ask(messages.Calibrate(), Settings.timeout_s)[0]
+        self._crew.calibration = Link.from_curve(
+            curve,
+            hardware.world_size,
+            algorithm="ring" if hardware.backend == "gloo" else "best",
+            contention=contention,
+            name=f"the calibrated {hardware.backend} link",
+            source=f"measured: {hardware.describe()}",
+        )
+        return self._crew.calibration
+
+    def collector(self, settings: Settings, window: int | None = None) -> Collector:
+        crew = self._crew
+        assert crew.model
+        facts = Facts(
+            workload=crew.model.name,
+            hardware=crew.hardware,
+            settings=settings,
+            parameters=crew.model.parameters,
+            calibration=crew.calibration,
+            notes=(*crew.pool.caveats, *crew.model.notes),
+        )
+        return Collector(facts, window)
+
+    def train(self, collector: Collector, on_step: Callable[[], object] = lambda: None) -> None:
+        """Train under the collector's settings."""
+
+        def on_message(rank: int, message: object) -> None:
+            if collector.take(rank, message):
+                on_step()
+
+        settings = collector.facts.settings
+        try:
+            self.ask(messages.Train(settings), settings.timeout_s, on_message)
+        except WorkerError as error:
+            error.timeline = collector.timeline()
+            raise

@@ -1,0 +1,125 @@
+"""The Lab: warm worker processes, one for each rank."""
+
+import io
+import pickle
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Self
+
+from tqdm.auto import tqdm
+
+from dplab import workloads
+from dplab.control.crew import Crew, Turn, clear_the_way
+from dplab.control.parcels import pack, pack_workload
+from dplab.control.placement import Placement
+from dplab.core import checks, messages
+from dplab.core.link import Link
+from dplab.core.settings import Settings
+from dplab.core.timeline import Timeline
+from dplab.core.workload import Workload
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Lab:
+    """By default every visible GPU over NCCL; on one GPU, or on none, two ranks over gloo.
+
+    The workers end with `close`, with the `with` block, when the Lab is dropped, or with the kernel.
+    """
+
+    def __init__(self, world_size: int | None = None, device: str | None = None, backend: str | None = None) -> None:
+        self.crew = Crew(Placement(world_size, device, backend))
+        self._close = weakref.finalize(self, self.crew.close)
+        self.last: Timeline | None = None
+        """The latest run, or its finished steps if it failed or was interrupted."""
+        try:
+            with self._turn("a new Lab started"):
+                for caveat in self.crew.pool.caveats:
+                    print(caveat)
+        except BaseException:
+            self._close()
+            raise
+
+    @property
+    def world_size(self) -> int:
+        return len(self.crew.pool.workers)
+
+    @property
+    def device(self) -> str:
+        return self.crew.hardware.device
+
+    @property
+    def backend(self) -> str:
+        return self.crew.hardware.backend
+
+    @property
+    def pids(self) -> list[int]:
+        return [] if self.crew.closed else [worker.pid for worker in self.crew.pool.workers]
+
+    def run(self, workload: Workload | str = workloads.DEFAULT, **settings: Any) -> Timeline:
+        """Train from fresh weights for `warmup + steps` optimizer steps, and report the last `steps`."""
+        chosen = Settings().changed(**settings)
+        parcel = pack_workload(workload)
+        with self._turn("lab.run took the workers") as turn:
+            self.last = None
+            turn.build(parcel, chosen)
+            collector = turn.collector(chosen)
+            try:
+                with tqdm(total=chosen.steps, unit="step", leave=False, disable=None, delay=2) as bar:
+                    turn.train(collector, bar.update)
+            except BaseException:
+                self.last = collector.timeline()
+                raise
+        self.last = collector.timeline()
+        assert self.last
+        return self.last
+
+    def calibrate(self) -> Link:
+        """Measure the real link. Later runs carry the result, and `predict` uses it unless given another."""
+        with self._turn("lab.calibrate took the workers") as turn:
+            return turn.calibrate()
+
+    def state_dict(self, rank: int = 0) -> "dict[str, torch.Tensor]":
+        """One rank's weights after the last run, on the CPU, under the model's own key names."""
+        import torch
+
+        checks.whole_number("rank", rank, least=0, most=self.world_size - 1)
+        with self._turn("lab.state_dict took the workers") as turn:
+            if not self.crew.model:
+                raise ValueError("The ranks hold no model: there was no run yet, or it failed. Call lab.run first.")
+            saved = turn.ask(messages.Weights(rank), Settings.timeout_s)[rank]
+        weights: dict[str, torch.Tensor] = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
+        return weights
+
+    def call(
+        self, function: "Callable[[int, torch.device], Any]", *, timeout_s: float = Settings.timeout_s
+    ) -> list[Any]:
+        """Run `function(rank, device)` on every rank, with torch.distributed ready, and return the results."""
+        if not callable(function):
+            raise TypeError(f"lab.call got a {type(function).__name__}; pass a function (rank, device) -> result.")
+        timeout_s = checks.amount("timeout_s", timeout_s, "seconds")
+        parcel = pack(function, "The function")
+        with self._turn("lab.call took the workers") as turn:
+            return [pickle.loads(result) for result in turn.ask(messages.Call(parcel), timeout_s)]
+
+    def close(self) -> None:
+        self._close()
+
+    def _turn(self, reason: str) -> AbstractContextManager[Turn]:
+        self.crew.check_open()
+        clear_the_way(reason)
+        return self.crew.turn(print)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Lab stays in the kernel")
+
+    def __repr__(self) -> str:
+        return f"Lab({'closed' if self.crew.closed else self.crew.hardware.describe()})"

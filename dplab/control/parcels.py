@@ -1,0 +1,46 @@
+"""Packing the user's code and objects for the ranks."""
+
+import io
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import cloudpickle
+
+from dplab import workloads
+from dplab.core import checks
+from dplab.core.messages import Parcel
+from dplab.core.workload import Workload
+
+
+def pack_workload(workload: Workload | str) -> Parcel | str:
+    """A built-in workload travels as its name."""
+    if isinstance(workload, str):
+        return checks.one_of("workload", workload, workloads.NAMES)
+    if not isinstance(workload, Workload):
+        raise TypeError(
+            f"The workload is a {type(workload).__name__}; pass dplab.Workload(model=..., data=..., loss=...) "
+            f"or one of: {', '.join(workloads.NAMES)}."
+        )
+    try:
+        return pack(workload, "The workload")
+    except TypeError:
+        for field in fields(workload):
+            pack(getattr(workload, field.name), f"The workload's {field.name}")
+        raise
+
+
+def pack(thing: object, what: str) -> Parcel:
+    import torch
+
+    # torch.save keeps views of one storage together, and lets a rank load CUDA tensors onto the CPU.
+    pickled = io.BytesIO()
+    try:
+        torch.save(thing, pickled, pickle_module=cloudpickle, pickle_protocol=5)
+    except Exception as error:
+        raise TypeError(
+            f"{what} cannot be sent to the ranks: {error}. It refers, perhaps through a global, to something "
+            "that cannot be pickled, such as a lock, an open file, a widget or the Lab. "
+            "Create that inside the function instead."
+        ) from None
+    return Parcel(pickled.getvalue(), list(sys.path), str(Path.cwd()))

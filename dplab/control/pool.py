@@ -1,0 +1,177 @@
+"""One generation of worker processes: started together, asked together, ended together."""
+
+import os
+import pickle
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from dplab.control import blame, placement
+from dplab.control.process import Events, Gone, Printed, WorkerProcess
+from dplab.core import messages
+from dplab.core.board import Board, Position
+from dplab.core.facts import Hardware
+
+Listener = Callable[[int, Any], None]
+
+_TICK_S = 0.1
+_DEATH_NOTICE_S = 0.1  # a dead rank's peers may report their follow-on errors before its death is seen
+_SLOWEST_IMPORT_S = 300.0
+
+
+class Abandoned(Exception):
+    """The ranks were asked to stop and did not in time."""
+
+
+class Pool:
+    def __init__(self, wanted: placement.Placement) -> None:
+        self._wanted = wanted
+        self._owner = os.getpid()
+        self._events: Events = queue.SimpleQueue()
+        self._board = Board()
+        self._store = os.fdopen(os.memfd_create("dplab-store"), "rb", buffering=0)
+        self._stopping = False
+        self._give_up_at = float("inf")
+        self._answers: dict[int, Any] = {}
+        self._last_output: deque[tuple[int, str]] = deque(maxlen=40)
+        self.busy = False
+        self.hardware: Hardware | None = None
+        self.caveats: list[str] = []
+        self.workers: list[WorkerProcess] = []
+        # The first workers count the GPUs, so that the kernel needs neither torch nor a CUDA context.
+        self._grow(wanted.world_size or placement.FEWEST_BY_DEFAULT)
+
+    def _grow(self, size: int) -> None:
+        shared = (self._board.file.fileno(), self._store.fileno())
+        for rank in range(len(self.workers), size):
+            self.workers.append(WorkerProcess(rank, self._events, shared, placement.threads_each(size)))
+
+    def connect(self, listen: Listener, *, progress: bool) -> Hardware:
+        """Wait until every rank has imported torch and joined the process group."""
+        if self.hardware:
+            return self.hardware
+        quiet = None if progress else True  # None: shown in notebooks and terminals only
+        with tqdm(total=2 * len(self.workers), desc="Starting ranks", leave=False, disable=quiet) as bar:
+
+            def count(rank: int, message: object) -> None:
+                bar.update(isinstance(message, messages.Done))
+                listen(rank, message)
+
+            machine = self.ask(messages.Survey(), _SLOWEST_IMPORT_S, count)[0]
+            seats = self._wanted.seats(machine.gpus)
+            bar.total += len(seats) - len(self.workers)
+            self._grow(len(seats))
+            names = self._ask_each([pickle.dumps(seat) for seat in seats], _SLOWEST_IMPORT_S, count)
+        first = seats[0]
+        self.caveats = placement.caveats(first)
+        device, name = "cpu" if first.gpu is None else "cuda", " and ".join(dict.fromkeys(names))
+        self.hardware = Hardware(len(seats), device, first.backend, name, machine.torch_version, first.shared_gpu)
+        return self.hardware
+
+    def ask(self, command: object, timeout_s: float, listen: Listener) -> list[Any]:
+        """Every rank's answer. After any exception but an interrupt, the pool is of no further use."""
+        return self._ask_each([pickle.dumps(command)] * len(self.workers), timeout_s, listen)
+
+    def _ask_each(self, commands: Sequence[bytes], timeout_s: float, listen: Listener) -> list[Any]:
+        self.busy = True
+        self._answers = {}
+        self._last_output.clear()
+        self._board.reset()
+        if self._stopping:
+            self._board.ask_to_stop()
+        for worker, command in zip(self.workers, commands, strict=True):
+            worker.send(command)
+        return self.answers(timeout_s, listen)
+
+    def stop(self, patience_s: float = float("inf")) -> None:
+        """From any thread: end training after the current step, and give up on it after `patience_s`."""
+        self._stopping = True
+        self._board.ask_to_stop()
+        self._give_up_at = min(self._give_up_at, time.monotonic() + patience_s)
+
+    def resume(self) -> None:
+        self._stopping = False
+        self._give_up_at = float("inf")
+
+    def answers(self, timeout_s: float, listen: Listener) -> list[Any]:
+        seen, moved_at, checked_at = b"", time.monotonic(), time.monotonic()
+        while len(self._answers) < len(self.workers):
+            try:
+                rank, message = self._events.get(timeout=_TICK_S)
+            except queue.Empty:
+                pass
+            else:
+                self._take(rank, message, listen)
+            if (now := time.monotonic()) - checked_at < _TICK_S:
+                continue
+            checked_at = now
+            if now > self._give_up_at:
+                raise Abandoned
+            # A child that a rank forked keeps the pipe open, so a death can come without Gone.
+            if self._events.empty() and (dead := self.dead()):
+                raise self._death(dead)
+            if (board := self._board.snapshot()) != seen:
+                seen, moved_at = board, now
+            elif now - moved_at > timeout_s:
+                self._raise_if_hung(now - moved_at, timeout_s)
+        self.busy = False
+        results, self._answers = [self._answers[worker.rank] for worker in self.workers], {}
+        return results
+
+    def _take(self, rank: int, message: object, listen: Listener) -> None:
+        match message:
+            case messages.Failed():
+                raise self._failure(rank, message, listen)
+            case Gone():
+                raise self._death(self.workers[rank])
+            case Printed(line):
+                self._last_output.append((rank, line))
+            case messages.Done(result):
+                self._answers[rank] = result
+        listen(rank, message)
+
+    def _failure(self, rank: int, failure: messages.Failed, listen: Listener) -> Exception:
+        deadline = time.monotonic() + _DEATH_NOTICE_S
+        while (remaining := deadline - time.monotonic()) > 0:
+            try:
+                peer, message = self._events.get(timeout=remaining)
+            except queue.Empty:
+                break
+            if not isinstance(message, messages.Failed):
+                self._take(peer, message, listen)
+        if dead := self.dead():
+            return self._death(dead)
+        return blame.raised(rank, failure, self._position(rank))
+
+    def _death(self, worker: WorkerProcess) -> Exception:
+        output = [line for rank, line in self._last_output if rank == worker.rank]
+        return blame.died(worker, self._position(worker.rank), output[-10:])
+
+    def _raise_if_hung(self, still_s: float, timeout_s: float) -> None:
+        positions = [self._position(worker.rank) for worker in self.workers]
+        waiting = [worker for worker in self.workers if worker.rank not in self._answers]
+        # Importing the user's libraries can take long, and a short timeout_s is not meant for that.
+        importing = any(positions[w.rank].phase == "loading" and not w.is_stopped() for w in waiting)
+        if waiting and (not importing or still_s > _SLOWEST_IMPORT_S):
+            raise blame.hung(waiting, positions, timeout_s)
+
+    def _position(self, rank: int) -> Position:
+        return self._board.row(rank).position()
+
+    def dead(self) -> WorkerProcess | None:
+        return next((worker for worker in self.workers if worker.exit_code() is not None), None)
+
+    def close(self, patience_s: float = 2.5) -> None:
+        if os.getpid() != self._owner:  # a fork of the kernel is exiting
+            return
+        for worker in self.workers:
+            worker.kill()
+        deadline = time.monotonic() + patience_s
+        for worker in self.workers:
+            worker.join(max(0.0, deadline - time.monotonic()))
+        self._board.file.close()
+        self._store.close()

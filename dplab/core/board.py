@@ -1,0 +1,99 @@
+"""A page of memory that the kernel and all ranks share.
+
+It lets them agree on the last step, and shows where each rank is, without a message in the step.
+"""
+
+import fcntl
+import mmap
+import os
+from typing import NamedTuple
+
+MAX_RANKS = 64
+PHASES = ("start-up", "loading", "model factory", "wrapping", "report", "data", "forward", "backward",
+          "clip", "optimizer", "rebuild", "call", "calibration", "idle")  # fmt: skip
+_PHASE = {name: code for code, name in enumerate(PHASES)}
+
+_STOP, _GRANTED = 0, 1
+# Cells of a rank's row. Two join slots suffice: no rank gets two collectives ahead of another.
+_STEP, _IN_PHASE, _MOVES, _LAUNCHED, _BUCKETS, _PULSE, _JOINS = range(7)
+_ROW = 16
+_BYTES = 8 * _ROW * (1 + MAX_RANKS)
+
+
+class Position(NamedTuple):
+    """Sorts the rank that is furthest behind first."""
+
+    moves: float
+    launched: float
+    step: int
+    phase: str
+    buckets: int
+
+
+class Board:
+    def __init__(self, fd: int | None = None) -> None:
+        if fd is None:
+            fd = os.memfd_create("dplab-board")
+            os.ftruncate(fd, _BYTES)
+        self.file = os.fdopen(fd, "r+b", buffering=0)
+        self._cells = memoryview(mmap.mmap(fd, _BYTES)).cast("d")
+
+    def reset(self) -> None:
+        self._cells.cast("B")[:] = bytes(_BYTES)
+
+    def ask_to_stop(self) -> None:
+        self._cells[_STOP] = 1
+
+    def may_start(self, step: int) -> bool:
+        """The first rank to reach a step decides for all whether it runs."""
+        fcntl.lockf(self.file, fcntl.LOCK_EX)
+        if not self._cells[_STOP]:
+            self._cells[_GRANTED] = max(self._cells[_GRANTED], step + 1)
+        granted = self._cells[_GRANTED] > step
+        fcntl.lockf(self.file, fcntl.LOCK_UN)
+        return granted
+
+    def row(self, rank: int) -> "Row":
+        return Row(self._cells[_ROW * (1 + rank) : _ROW * (2 + rank)])
+
+    def snapshot(self) -> bytes:
+        """Changes whenever any rank makes progress."""
+        return self._cells[_ROW:].tobytes()
+
+
+class Row:
+    """One rank's cells. Only that rank writes them."""
+
+    def __init__(self, cells: "memoryview[float]") -> None:
+        self._cells = cells
+
+    def begin_step(self, step: int) -> None:
+        self._cells[_STEP] = step
+
+    def enter(self, phase: str) -> None:
+        cells = self._cells
+        cells[_IN_PHASE] = _PHASE[phase]
+        cells[_BUCKETS] = 0
+        cells[_MOVES] += 1
+
+    def launch(self, is_bucket: bool) -> None:
+        self._cells[_LAUNCHED] += 1
+        self._cells[_BUCKETS] += is_bucket
+
+    def pulse(self) -> None:
+        """Show life during a wait that is meant to be long."""
+        self._cells[_PULSE] += 1
+
+    def position(self) -> Position:
+        cells = self._cells
+        phase = PHASES[int(cells[_IN_PHASE])]
+        return Position(cells[_MOVES], cells[_LAUNCHED], int(cells[_STEP]), phase, int(cells[_BUCKETS]))
+
+    def post_join(self, serial: int, time: float) -> None:
+        slot = _JOINS + 2 * (serial % 2)
+        self._cells[slot + 1] = time
+        self._cells[slot] = serial
+
+    def joined(self, serial: int) -> float | None:
+        slot = _JOINS + 2 * (serial % 2)
+        return self._cells[slot + 1] if self._cells[slot] == serial else None

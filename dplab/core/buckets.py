@@ -1,0 +1,48 @@
+"""torch's rule for cutting gradients into buckets. tests/test_bucket_rule.py holds it to real DDP."""
+
+from collections.abc import Sequence
+
+from dplab.core.facts import Parameter
+from dplab.core.settings import Settings
+from dplab.core.units import MIB
+
+DEFAULT_CAPS_MB = (1, 25)
+
+Layout = tuple[tuple[int, ...], ...]
+
+
+def limits(settings: Settings) -> list[int]:
+    """Bytes at which each bucket closes; the last limit repeats."""
+    uniform = DEFAULT_CAPS_MB if settings.bucket_cap_mb is None else (settings.bucket_cap_mb,)
+    return [int(cap * MIB) for cap in settings.bucket_cap_mb_list or uniform]
+
+
+def layout(parameters: Sequence[Parameter], ready_order: Sequence[int], settings: Settings) -> Layout:
+    """DDP's steady buckets in launch order, as indices into `parameters`."""
+    if settings.rebuilds_buckets:
+        return tuple(cut(parameters, ready_order, limits(settings)))
+    return tuple(sorted(cut(parameters, range(len(parameters)), limits(settings)), reverse=True))
+
+
+def cut(parameters: Sequence[Parameter], order: Sequence[int], limits: Sequence[int]) -> list[tuple[int, ...]]:
+    """A tensor is added first, and its bucket closes if it has then reached the limit.
+
+    Each dtype fills buckets of its own and has its own place in the limits.
+    """
+    buckets: list[tuple[int, ...]] = []
+    filling: dict[str, list[int]] = {}
+    filled: dict[str, int] = {}
+    closed: dict[str, int] = {}
+    for index in order:
+        parameter = parameters[index]
+        if parameter.sparse:
+            buckets.append((index,))
+            continue
+        dtype = parameter.dtype
+        filling.setdefault(dtype, []).append(index)
+        filled[dtype] = filled.get(dtype, 0) + parameter.nbytes
+        if filled[dtype] >= limits[min(closed.get(dtype, 0), len(limits) - 1)]:
+            buckets.append(tuple(filling[dtype]))
+            filling[dtype], filled[dtype], closed[dtype] = [], 0, closed.get(dtype, 0) + 1
+    # torch takes the unfilled ones from a hash map, which yields the dtype seen last first.
+    return buckets + [tuple(bucket) for bucket in reversed(filling.values()) if bucket]

@@ -1,0 +1,68 @@
+"""What a Timeline knows besides its spans."""
+
+import math
+
+import msgspec
+
+from dplab.core.link import Link
+from dplab.core.settings import Settings
+from dplab.core.units import plural
+
+
+class Parameter(msgspec.Struct, frozen=True, array_like=True):
+    """A trainable tensor. `aliases` are the other names of a tied weight."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    aliases: tuple[str, ...] = ()
+    sparse: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (tied to {', '.join(self.aliases)})" if self.aliases else self.name
+
+
+class Hardware(msgspec.Struct, frozen=True):
+    world_size: int
+    device: str
+    backend: str
+    device_name: str = "CPU"
+    torch_version: str = ""
+    shared_gpu: bool = False
+
+    def describe(self) -> str:
+        sharing = "sharing" if self.shared_gpu else "on"
+        return f"{plural(self.world_size, 'rank')} {sharing} {self.device_name}" + (self.backend and f", {self.backend}")
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    workload: str
+    hardware: Hardware
+    settings: Settings
+    origin: str = "measured"
+    # In the order of definition; `buckets` holds indices into it, in launch order.
+    parameters: tuple[Parameter, ...] = ()
+    buckets: tuple[tuple[int, ...], ...] = ()
+    # For each parameter, the share of backward that has passed when its gradient is in its bucket.
+    gradient_shares: tuple[float, ...] = ()
+    # The real link, if the lab had been calibrated.
+    calibration: Link | None = None
+    clock_error_ms: float = 0.0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def source(self) -> str:
+        """Where the numbers come from. Every chart and table shows it."""
+        link, hardware = self.settings.link, self.hardware.describe()
+        if self.origin == "predicted":
+            return f"predicted: {hardware}" + (f", over {link}" if link and self.hardware.world_size > 1 else "")
+        return f"{self.origin}{f' on an emulated link ({link})' if link else ''}: {hardware}"
+
+    def sent_bytes(self, parameter: Parameter) -> int:
+        """The size of its gradient in a collective."""
+        return 2 * math.prod(parameter.shape) if self.settings.gradient_dtype else parameter.nbytes
+
+    def bucket_bytes(self) -> list[int]:
+        return [sum(self.sent_bytes(self.parameters[index]) for index in bucket) for bucket in self.buckets]

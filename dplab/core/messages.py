@@ -1,0 +1,87 @@
+"""What the kernel and a rank say to each other over their private pipe.
+
+A rank answers each command with one Done or Failed, and may send Buckets and Stamps before that.
+"""
+
+from typing import Any, NamedTuple
+
+from dplab.core.facts import Parameter
+from dplab.core.settings import Settings
+
+
+class Survey(NamedTuple):
+    """Answered with a Machine."""
+
+
+class Machine(NamedTuple):
+    gpus: int
+    torch_version: str
+
+
+class Join(NamedTuple):
+    """Answered with the device's name."""
+
+    rank: int
+    world_size: int
+    gpu: int | None
+    backend: str
+    threads: int
+    shared_gpu: bool
+
+
+class Parcel(NamedTuple):
+    """The user's code and objects, and what is needed to import the modules that they refer to."""
+
+    pickled: bytes
+    sys_path: list[str]
+    cwd: str
+
+
+class Build(NamedTuple):
+    """Start from fresh weights. Answered with a Model."""
+
+    workload: Parcel | str
+    seed: int
+
+
+class Model(NamedTuple):
+    name: str
+    parameters: tuple[Parameter, ...]
+    # Every parameter and buffer, described, for comparing the ranks.
+    signature: dict[str, str]
+    notes: tuple[str, ...]
+
+
+class Train(NamedTuple):
+    """Go on training the model that was built, for `settings.steps` or until asked to stop."""
+
+    settings: Settings
+
+
+class Calibrate(NamedTuple):
+    """Answered with a Curve and a Contention."""
+
+
+class Weights(NamedTuple):
+    """Answered by `rank` with its saved state dict."""
+
+    rank: int
+
+
+class Call(NamedTuple):
+    """Run the user's function; answered with its pickled result."""
+
+    function: Parcel
+
+
+class Buckets(NamedTuple):
+    members: tuple[tuple[int, ...], ...]
+
+
+class Done(NamedTuple):
+    result: Any
+
+
+class Failed(NamedTuple):
+    summary: str
+    traceback: str  # empty for a refusal

@@ -1,0 +1,96 @@
+"""The one definition of each number. docs/reading.md gives the same in words."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dplab.core.tables import COLLECTIVES, COMPUTE, Table, Tables, is_kind
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+
+class Intervals(NamedTuple):
+    """`row` is each interval's row in the table of steps."""
+
+    row: Indices
+    start: Floats
+    end: Floats
+
+    def total(self, rows: int) -> Floats:
+        return np.bincount(self.row, self.end - self.start, rows).astype(np.float64)
+
+
+def union(intervals: Intervals, without: Intervals | None = None) -> Intervals:
+    """For each row, the time that `intervals` cover and `without` does not, as disjoint pieces."""
+    parts = [intervals] if without is None else [intervals, without]
+    row = np.concatenate([np.tile(part.row, 2) for part in parts])
+    time = np.concatenate([edge for part in parts for edge in (part.start, part.end)])
+    # One counter serves both sets: a single open veto outweighs every open interval.
+    weights = (1, -(len(intervals.row) + 1))
+    change = np.concatenate([np.repeat([w, -w], len(p.row)) for p, w in zip(parts, weights, strict=False)])
+    order = np.lexsort((-change, time, row))
+    row, time = row[order], time[order]
+    inside = np.concatenate([[False], np.cumsum(change[order]) > 0])
+    opens, closes = np.flatnonzero(inside[1:] > inside[:-1]), np.flatnonzero(inside[1:] < inside[:-1])
+    keep = time[closes] > time[opens]
+    return Intervals(row[opens][keep], time[opens][keep], time[closes][keep])
+
+
+def _step_rows(tables: Tables, spans: Table) -> Indices:
+    def key(table: Table) -> NDArray[np.int64]:
+        return (table["step"].astype(np.int64) << 32) + table["rank"]
+
+    return np.searchsorted(key(tables.steps), key(spans))
+
+
+def intervals_of(tables: Tables, *kinds: str) -> Intervals:
+    spans = tables.spans[is_kind(tables.spans, *kinds)]
+    return Intervals(_step_rows(tables, spans), spans["start_ms"], spans["end_ms"])
+
+
+def transfer_starts(collectives: Table) -> Floats:
+    """When the last rank joined each collective, held within this rank's own span."""
+    _, which = np.unique((collectives["step"].astype(np.int64) << 32) + collectives["order"], return_inverse=True)
+    last_join = np.full(len(collectives), -np.inf)
+    np.maximum.at(last_join, which, collectives["start_ms"])
+    starts: Floats = np.minimum(last_join[which], collectives["end_ms"])
+    return starts
+
+
+def exposed(tables: Tables) -> Intervals:
+    """Where a collective runs and the rank computes nothing."""
+    computing = union(intervals_of(tables, *COMPUTE), without=intervals_of(tables, "blocked"))
+    return union(intervals_of(tables, *COLLECTIVES), without=computing)
+
+
+def per_rank_step(tables: Tables) -> dict[str, Floats]:
+    """Each time metric, for every row of the table of steps."""
+    rows = len(tables.steps)
+    comm = intervals_of(tables, *COLLECTIVES)
+    joined = transfer_starts(tables.spans[is_kind(tables.spans, *COLLECTIVES)])
+    comm_ms = union(comm).total(rows)
+    transfer_ms = union(Intervals(comm.row, joined, comm.end)).total(rows)
+    return {
+        "step_ms": tables.steps["end_ms"] - tables.steps["start_ms"],
+        **{f"{kind}_ms": intervals_of(tables, kind).total(rows) for kind in COMPUTE},
+        "comm_ms": comm_ms,
+        "transfer_ms": transfer_ms,
+        "peer_wait_ms": np.maximum(comm_ms - transfer_ms, 0.0),
+        "exposed_ms": exposed(tables).total(rows),
+    }
+
+
+def per_step(tables: Tables, world_size: int) -> dict[str, Floats]:
+    """Each metric's mean over ranks, for every step; for memory, the largest rank's."""
+    _, firsts, counts = np.unique(tables.steps["step"], return_index=True, return_counts=True)
+    columns = per_rank_step(tables) | {name: tables.steps[name] for name in ("loss", "samples")}
+    means = {name: np.add.reduceat(column, firsts) / counts for name, column in columns.items()}
+    hidden = means["comm_ms"] - means["exposed_ms"]
+    # With no communication there is nothing left to hide.
+    overlap = np.divide(hidden, means["comm_ms"], out=np.ones_like(hidden), where=means["comm_ms"] > 0)
+    means["overlap"] = overlap.clip(0, 1)
+    means["samples_per_s"] = means.pop("samples") * world_size / means["step_ms"] * 1e3
+    means["peak_bytes"] = np.maximum.reduceat(tables.steps["peak_bytes"], firsts).astype(np.float64)
+    return means

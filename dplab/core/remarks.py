@@ -1,0 +1,54 @@
+"""Sentences that explain a step's buckets."""
+
+import numpy as np
+
+from dplab.core.facts import Facts, Parameter
+from dplab.core.tables import Tables, is_kind
+from dplab.core.units import MIB, format_bytes, format_ms, format_number
+
+_NOTICEABLE_SHARE_OF_STEP = 0.02
+
+
+def remarks(facts: Facts, step: Tables) -> list[str]:
+    if not facts.buckets:
+        return []
+    return [remark for remark in (_tail(facts, step), _oversized(facts)) if remark]
+
+
+def tail_tensor(facts: Facts) -> Parameter | None:
+    """The tensor that makes up most of the last bucket, if no smaller cap could get it out of there."""
+    if not facts.buckets:
+        return None
+    last = [facts.parameters[index] for index in facts.buckets[-1]]
+    largest = max(last, key=lambda parameter: parameter.nbytes)
+    later_bytes = sum(parameter.nbytes for parameter in last[last.index(largest) + 1 :])
+    dominates = 2 * largest.nbytes > sum(parameter.nbytes for parameter in last)
+    return largest if dominates and later_bytes < largest.nbytes / 4 else None
+
+
+def _tail(facts: Facts, step: Tables) -> str | None:
+    number = len(facts.buckets) - 1
+    spans = step.spans[is_kind(step.spans, "all_reduce") & (step.spans["bucket"] == number)]
+    if facts.hardware.world_size == 1 or not len(spans):
+        return None
+    took_ms = float(np.mean(spans["end_ms"] - spans["start_ms"]))
+    tensor = tail_tensor(facts)
+    if not tensor and took_ms < _NOTICEABLE_SHARE_OF_STEP * np.mean(step.steps["end_ms"] - step.steps["start_ms"]):
+        return None
+    nbytes = facts.bucket_bytes()[-1]
+    text = f"Bucket {number} ({format_bytes(nbytes)}) is the tail: it starts after backward, so its "
+    text += f"{format_ms(took_ms)} are fully exposed."
+    if tensor:
+        text += f" {tensor.title} is {facts.sent_bytes(tensor) / nbytes:.0%} of it, and no cap can split a tensor."
+    return text
+
+
+def _oversized(facts: Facts) -> str | None:
+    cap = facts.settings.bucket_cap_mb
+    largest = max(facts.parameters, key=lambda parameter: parameter.nbytes)
+    if cap is None or largest.nbytes <= 2 * cap * MIB or largest is tail_tensor(facts):
+        return None
+    return (
+        f"{largest.title} is {format_bytes(largest.nbytes)}, so its bucket exceeds the cap of "
+        f"{format_number(cap)} MiB: a bucket closes once it reaches the cap, and no cap can split a tensor."
+    )

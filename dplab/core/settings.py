@@ -1,0 +1,132 @@
+"""How a workload is trained."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from dplab.core import checks
+from dplab.core.link import Link
+from dplab.core.presets import as_link
+from dplab.core.units import format_number
+
+STRATEGIES = ("ddp",)
+_HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
+_LARGEST_CAP_MB = 2**40  # torch keeps the cap in bytes, in an int64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The keyword arguments of `Lab.run`; docs/api.md describes each."""
+
+    steps: int = 10
+    warmup: int | None = None
+    seed: int = 0
+    strategy: str = "ddp"
+    bucket_cap_mb: float | None = None
+    bucket_cap_mb_list: tuple[float, ...] | None = None
+    gradient_as_bucket_view: bool = False
+    find_unused_parameters: bool = False
+    static_graph: bool = False
+    forward_sync_buffers: bool = True
+    accumulate: int = 1
+    no_sync: bool = True
+    max_grad_norm: float | None = None
+    autocast: str | None = None
+    gradient_dtype: str | None = None
+    link: Link | None = None
+    timeout_s: float = 600.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):
+                raise TypeError(f"{field.name}={value!r} is not a switch; pass True or False.")
+            if field.name in _CLEANERS and not (value is None and field.default is None):
+                object.__setattr__(self, field.name, _CLEANERS[field.name](field.name, value))
+        if self.bucket_cap_mb is not None and self.bucket_cap_mb_list is not None:
+            raise ValueError("bucket_cap_mb_list would override bucket_cap_mb; pass only one of them.")
+        if self.static_graph and self.accumulate > 1 and self.no_sync:
+            raise ValueError(
+                f"torch's static_graph fails under no_sync, which accumulate={self.accumulate} uses; "
+                "pass static_graph=False, or no_sync=False to all-reduce after every micro-batch."
+            )
+
+    def changed(self, **changes: Any) -> "Settings":
+        """A copy with users' keyword arguments applied. Either way of sizing buckets replaces the other."""
+        names = [field.name for field in fields(self)]
+        for name in changes:
+            if name not in names:
+                raise TypeError(checks.unknown("setting", name, names))
+        if changes.keys() & {"bucket_cap_mb", "bucket_cap_mb_list"}:
+            changes = {"bucket_cap_mb": None, "bucket_cap_mb_list": None} | changes
+        return replace(self, **changes)
+
+    @property
+    def rebuilds_buckets(self) -> bool:
+        return self.static_graph or not self.find_unused_parameters
+
+    @property
+    def settling_steps(self) -> int:
+        """The steps that DDP runs on provisional buckets, before it rebuilds them."""
+        return 2 if self.static_graph else 1
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.settling_steps + 1 if self.warmup is None else self.warmup
+
+    def describe(self) -> str:
+        """The settings that shape a step, for a chart's label."""
+        if self.bucket_cap_mb_list:
+            shown = ", ".join(format_number(cap) for cap in self.bucket_cap_mb_list[:5])
+            caps = f"caps {shown}{', …' if len(self.bucket_cap_mb_list) > 5 else ''} MiB"
+        elif self.bucket_cap_mb is None:
+            caps = "default cap"
+        else:
+            caps = f"cap {format_number(self.bucket_cap_mb)} MiB"
+        extras = {
+            f"accumulate {self.accumulate}": self.accumulate > 1,
+            "without no_sync": self.accumulate > 1 and not self.no_sync,
+            f"{self.autocast} autocast": self.autocast,
+            f"{self.gradient_dtype} gradients": self.gradient_dtype,
+            "clipped": self.max_grad_norm,
+            "bucket views": self.gradient_as_bucket_view,
+            "find unused": self.find_unused_parameters,
+            "static graph": self.static_graph,
+            "no buffer sync": not self.forward_sync_buffers,
+        }
+        return ", ".join([self.strategy, caps, *(text for text, on in extras.items() if on)])
+
+
+def _cap(name: str, value: object) -> float:
+    cap = checks.amount(name, value, "MiB", zero=True)
+    if cap > _LARGEST_CAP_MB:
+        raise ValueError(f"{name}={value!r} overflows torch's limit; pass at most {_LARGEST_CAP_MB:,} MiB.")
+    return cap
+
+
+def _caps(name: str, value: object) -> tuple[float, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"{name}={value!r} is not a list; pass sizes in MiB, such as [1, 25].")
+    if not (caps := tuple(_cap(f"{name}[{index}]", cap) for index, cap in enumerate(value))):
+        raise ValueError(f"{name} is empty; pass sizes in MiB, such as [1, 25], or None.")
+    return caps
+
+
+def _half_precision(name: str, value: object) -> str:
+    return _HALVES[checks.one_of(name, str(value).removeprefix("torch."), _HALVES)]
+
+
+_CLEANERS: dict[str, Any] = {
+    "steps": lambda name, value: checks.whole_number(name, value, least=1),
+    "warmup": lambda name, value: checks.whole_number(name, value, least=0),
+    "seed": lambda name, value: checks.whole_number(name, value, least=0),
+    "strategy": lambda name, value: checks.one_of(name, value, STRATEGIES),
+    "bucket_cap_mb": _cap,
+    "bucket_cap_mb_list": _caps,
+    "accumulate": lambda name, value: checks.whole_number(name, value, least=1),
+    "max_grad_norm": lambda name, value: checks.amount(name, value, "gradient-norm units"),
+    "autocast": _half_precision,
+    "gradient_dtype": _half_precision,
+    "link": lambda name, value: as_link(value),
+    "timeout_s": lambda name, value: checks.amount(name, value, "seconds"),
+}

@@ -1,0 +1,77 @@
+"""The two tables behind every Timeline, and the rows that fill them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+COMPUTE = ("data", "forward", "backward", "copy_out", "optimizer")
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter")
+# `blocked` lies inside a compute span, where that stood still for a collective.
+# Saved runs store positions in this tuple: only ever append to it.
+KINDS = (*COMPUTE, "blocked", "queued", *COLLECTIVES)
+KIND = {kind: code for code, kind in enumerate(KINDS)}
+
+Table = NDArray[Any]
+
+STEP_ROW = np.dtype(
+    [("rank", "<i4"), ("step", "<i4"), ("start_ms", "<f8"), ("end_ms", "<f8"), ("loss", "<f8"),
+     ("samples", "<i8"), ("peak_bytes", "<i8")]
+)  # fmt: skip
+SPAN_ROW = np.dtype(
+    [("rank", "<i4"), ("step", "<i4"), ("kind", "u1"), ("name", "<i4"), ("start_ms", "<f8"),
+     ("end_ms", "<f8"), ("nbytes", "<i8"), ("bucket", "<i4"), ("order", "<i4")]
+)  # fmt: skip
+
+
+class Span(NamedTuple):
+    kind: str
+    name: str
+    start_ms: float
+    end_ms: float
+    nbytes: int = 0
+    bucket: int = -1
+    order: int = -1  # a collective's place in its step, the same on every rank
+
+
+class RankStep(NamedTuple):
+    rank: int
+    step: int
+    start_ms: float
+    end_ms: float
+    spans: list[Span]
+    loss: float = float("nan")
+    samples: int = 0
+    peak_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Tables:
+    """`steps` is sorted by step, then rank; `spans` likewise. A span's name is an index into `names`."""
+
+    steps: Table
+    spans: Table
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, rank_steps: Iterable[RankStep]) -> "Tables":
+        names: dict[str, int] = {}
+        steps, spans = [], []
+        for rank, step, start, end, own, *rest in sorted(rank_steps, key=lambda row: (row.step, row.rank)):
+            steps.append((rank, step, start, end, *rest))
+            spans += [(rank, step, KIND[s[0]], names.setdefault(s[1], len(names)), *s[2:]) for s in own]
+        return cls(np.array(steps, STEP_ROW), np.array(spans, SPAN_ROW), tuple(names))
+
+    def only(self, step: int) -> "Tables":
+        def rows(table: Table) -> Table:
+            return table[slice(*np.searchsorted(table["step"], [step, step + 1]))]
+
+        return Tables(rows(self.steps), rows(self.spans), self.names)
+
+
+def is_kind(spans: Table, *kinds: str) -> NDArray[np.bool_]:
+    wanted = np.zeros(len(KINDS), bool)
+    wanted[[KIND[kind] for kind in kinds]] = True
+    return wanted[spans["kind"]]

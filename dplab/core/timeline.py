@@ -1,0 +1,138 @@
+"""What happened in a run, or would."""
+
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dplab.core import metrics
+from dplab.core.facts import Facts
+from dplab.core.remarks import remarks
+from dplab.core.settings import Settings
+from dplab.core.tables import KINDS, Tables
+from dplab.core.units import format_ms, plural
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Timeline:
+    """The spans of some steps on every rank, on one clock. As a cell's value it shows its Gantt chart."""
+
+    def __init__(self, facts: Facts, tables: Tables) -> None:
+        self.facts = facts
+        self.tables = tables
+
+    @property
+    def settings(self) -> Settings:
+        return self.facts.settings
+
+    @property
+    def world_size(self) -> int:
+        return self.facts.hardware.world_size
+
+    @property
+    def source(self) -> str:
+        return self.facts.source
+
+    @property
+    def label(self) -> str:
+        return f"{self.facts.workload}: {self.settings.describe()}"
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What a reader should know about these numbers and these buckets."""
+        return [*self.facts.notes, *remarks(self.facts, self.tables.only(self.typical_step))]
+
+    @cached_property
+    def spans(self) -> "pd.DataFrame":
+        """One row for each phase, wait and collective. `bucket` is -1 where a span belongs to none."""
+        spans = self.tables.spans
+        text = {
+            "kind": np.array(KINDS, object)[spans["kind"]],
+            "name": np.array(self.tables.names, object)[spans["name"]],
+        }
+        return _frame({name: text.get(name, spans[name]) for name in spans.dtype.names or ()})
+
+    @cached_property
+    def steps(self) -> "pd.DataFrame":
+        """One row for each rank in each step: its times, loss, samples and peak memory."""
+        steps = self.tables.steps
+        return _frame({name: steps[name] for name in steps.dtype.names or ()} | metrics.per_rank_step(self.tables))
+
+    @cached_property
+    def buckets(self) -> "pd.DataFrame":
+        """The gradient buckets in launch order."""
+        members = [[self.facts.parameters[index] for index in bucket] for bucket in self.facts.buckets]
+        columns = {
+            "nbytes": self.facts.bucket_bytes(),
+            "dtype": [bucket[0].dtype for bucket in members],
+            "parameters": [[parameter.name for parameter in bucket] for bucket in members],
+            "aliases": [{p.name: list(p.aliases) for p in bucket if p.aliases} for bucket in members],
+        }
+        return _frame(columns).rename_axis("bucket")
+
+    @property
+    def losses(self) -> list[float]:
+        """Each step's loss, averaged over ranks and micro-batches."""
+        return [float(loss) for loss in self.per_step["loss"]]
+
+    @cached_property
+    def per_step(self) -> dict[str, metrics.Floats]:
+        return metrics.per_step(self.tables, self.world_size)
+
+    @cached_property
+    def medians(self) -> dict[str, float]:
+        """The numbers of `summary`, without pandas."""
+        return {name: float(np.median(column)) for name, column in self.per_step.items()}
+
+    def summary(self) -> "pd.Series[float]":
+        """Per step: the mean over ranks, then the median over steps. Its name says where they come from."""
+        import pandas as pd
+
+        return pd.Series(self.medians, name=self.source)
+
+    @cached_property
+    def step_numbers(self) -> list[int]:
+        return [int(step) for step in np.unique(self.tables.steps["step"])]
+
+    @cached_property
+    def typical_step(self) -> int:
+        """The step of median length, which charts show unless asked for another."""
+        by_length = np.argsort(self.per_step["step_ms"], kind="stable")
+        return self.step_numbers[by_length[(len(by_length) - 1) // 2]]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the run to one file, for `dplab.load`. An earlier file is replaced whole or not at all."""
+        from dplab.core.runfile import save
+
+        save(self, path)
+
+    def to_html(self, path: str | PathLike[str]) -> None:
+        """Write the chart, summary and buckets as one page that needs no network."""
+        from dplab.view.report import write_html
+
+        write_html(self, path)
+
+    def __repr__(self) -> str:
+        numbers = self.medians
+        return "\n".join([
+            f"{self.label} ({plural(len(self.step_numbers), 'step')}, {plural(len(self.facts.buckets), 'bucket')})",
+            self.source,
+            f"step {format_ms(numbers['step_ms'])}, communication {format_ms(numbers['comm_ms'])}, "
+            f"exposed {format_ms(numbers['exposed_ms'])}, overlap {numbers['overlap']:.0%}",
+            *self.notes,
+        ])  # fmt: skip
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        from dplab.view.gantt import gantt
+        from dplab.view.report import mime_bundle
+
+        return mime_bundle(gantt(self), self)
+
+
+def _frame(columns: dict[str, Any]) -> "pd.DataFrame":
+    import pandas as pd  # takes longer to import than the rest of dplab, and charts need none
+
+    return pd.DataFrame(columns)

@@ -1,0 +1,23 @@
+"""Sizes and times as people read them."""
+
+MIB = 2**20
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
+        if nbytes >= size:
+            return f"{format_number(nbytes / size)} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, without an exponent for large values."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 4):.3g}"
+
+
+def format_ms(ms: float) -> str:
+    return f"{format_number(ms)} ms"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

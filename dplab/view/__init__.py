@@ -1,0 +1,1 @@
+"""Charts and the dashboard: the only user of Plotly and ipywidgets."""

@@ -1,0 +1,121 @@
+"""Measuring the real all-reduce: alone, in a queue, and beside compute."""
+
+import statistics
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from dplab.core.link import Contention, Curve, bus_factor
+from dplab.core.units import MIB
+from dplab.worker.clocks import Mark
+from dplab.worker.lanes import Collective, Future
+from dplab.worker.seat import Seat
+
+_SMALLEST = 256
+_LARGEST = {"cpu": 64 * MIB, "cuda": 256 * MIB}
+_SLOWEST_MS = 80.0  # no larger size is tried after one that takes this long
+_MS_FOR_EACH_SIZE = 120.0
+_SMALL = 64 * 1024
+_PAIRS = 9
+
+
+class _Bench:
+    """Every result is the same on all ranks, so that they take the same decisions."""
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        side = 4096 if seat.device.type == "cuda" else 256
+        # Enough matrices that the compute, like a backward pass, does not live in the cache.
+        self._matrices = torch.ones(4 if seat.device.type == "cuda" else 48, side, side, device=seat.device)
+        self._product = torch.empty(side, side, device=seat.device)
+        self._turn = 0
+
+    def tensor(self, nbytes: int) -> torch.Tensor:
+        return torch.zeros(nbytes // 4, device=self.seat.device)
+
+    def launch(self, tensor: torch.Tensor) -> tuple[Collective, Future]:
+        collective = Collective("all_reduce", 0, tensor.nbytes, True, self.seat.clock.mark())
+        return collective, self.seat.lane.run(collective, [tensor], partial(dist.all_reduce, tensor, async_op=True))
+
+    def compute(self, products: int) -> None:
+        for _ in range(products):
+            self._turn = (self._turn + 1) % len(self._matrices)
+            torch.mm(self._matrices[self._turn], self._matrices[self._turn - 1], out=self._product)
+
+    def latest(self, marks: list[Mark]) -> list[float]:
+        """In ms, each mark's time on the rank that reached it last. Also a barrier."""
+        clock = self.seat.clock
+        for mark in marks:
+            clock.wait(mark)
+        times = torch.tensor([clock.read(mark) for mark in marks], dtype=torch.float64, device=self.seat.device)
+        dist.all_reduce(times, dist.ReduceOp.MAX)
+        self.seat.row.pulse()
+        clock.align()
+        return [seconds * 1e3 for seconds in times.tolist()]
+
+    def queue_ms(self, tensors: list[torch.Tensor]) -> float:
+        """From the last rank joining the first collective until all are done."""
+        launched = [self.launch(tensor) for tensor in tensors]
+        for _, future in launched:
+            future.wait()
+        first = launched[0][0]
+        joined, *ends = self.latest([first.start or first.ready, *(collective.end for collective, _ in launched)])
+        return max(ends) - joined
+
+    def beside_compute_ms(self, tensors: list[torch.Tensor], products: int, *, send: bool) -> tuple[float, float]:
+        """Like a backward pass, a bucket after each stretch of compute: the compute's time, and a bucket's."""
+        start, launched = self.seat.clock.mark(), []
+        for tensor in tensors:
+            if send:
+                launched.append(self.launch(tensor))
+            self.compute(products)
+        end = self.seat.clock.mark()
+        for _, future in launched:
+            future.wait()
+        began, ended, *edges = self.latest([start, end, *(m for c, _ in launched for m in (c.ready, c.end))])
+        spans = [done - ready for ready, done in zip(edges[::2], edges[1::2], strict=True)]
+        return ended - began, statistics.mean(spans) if spans else 0.0
+
+
+def calibrate(seat: Seat) -> tuple[Curve, Contention]:
+    bench = _Bench(seat)
+    times: dict[int, float] = {}
+    nbytes = _SMALLEST
+    while nbytes <= _LARGEST[seat.device.type] and max(times.values(), default=0) < _SLOWEST_MS:
+        tensors = [bench.tensor(nbytes)]
+        repeats = min(max(int(_MS_FOR_EACH_SIZE / bench.queue_ms(tensors)), 3), 25)
+        times[nbytes] = statistics.median(bench.queue_ms(tensors) for _ in range(repeats))
+        nbytes *= 4
+    return tuple(times.items()), _contention(bench, times)
+
+
+def _contention(bench: _Bench, alone_ms: dict[int, float]) -> Contention:
+    small = min(_SMALL, max(alone_ms))
+    large = max([nbytes for nbytes, ms in alone_ms.items() if ms <= 12] + [min(4 * small, max(alone_ms))])
+    one = [bench.tensor(4)]
+    product_ms = min(bench.beside_compute_ms(one, 8, send=False)[0] for _ in range(3)) / 8
+
+    def cost_ms(nbytes: int, count: int) -> tuple[float, float]:
+        """What one bucket takes from compute, and what compute takes from it."""
+        tensors = [bench.tensor(nbytes) for _ in range(count)]
+        products = max(1, round((2 * alone_ms[nbytes] + 2) / product_ms))
+        lost, slower = [], []
+        for _ in range(_PAIRS):
+            quiet_ms, _ = bench.beside_compute_ms(tensors, products, send=False)
+            busy_ms, bucket_ms = bench.beside_compute_ms(tensors, products, send=True)
+            lost.append((busy_ms - quiet_ms) / count)
+            slower.append(bucket_ms - alone_ms[nbytes])
+        return max(statistics.median(lost), 0.0), max(statistics.median(slower), 0.0)
+
+    (small_lost, small_slower), (large_lost, large_slower) = cost_ms(small, 12), cost_ms(large, 4)
+    sent_mib = max(large - small, 1) * bus_factor("all_reduce", bench.seat.world_size) / MIB
+    tiny = [bench.tensor(_SMALLEST) for _ in range(16)]
+    queued_ms = statistics.median(bench.queue_ms(tiny) for _ in range(_PAIRS)) / len(tiny)
+    return Contention(
+        launch_ms=small_lost,
+        lost_ms_per_mib=max(large_lost - small_lost, 0.0) / sent_mib,
+        slower_ms=min(small_slower, large_slower),
+        slower_ms_per_mib=max(large_slower - small_slower, 0.0) / sent_mib,
+        queued_ms=max(alone_ms[_SMALLEST] - queued_ms, 0.0),
+    )

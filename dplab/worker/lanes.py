@@ -1,0 +1,73 @@
+"""Launching one collective and taking its times, for each backend."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from dplab.worker.clocks import HostClock, Mark
+
+Launch = Callable[[], Any]  # starts the real collective and returns its Work
+Future = torch.futures.Future[Any]
+
+
+class Collective:
+    __slots__ = ("end", "gradients", "kind", "nbytes", "overrun_s", "phase", "ready", "start")
+
+    def __init__(self, kind: str, phase: int, nbytes: int, gradients: bool, ready: Mark) -> None:
+        self.kind = kind
+        self.phase = phase
+        self.nbytes = nbytes
+        self.gradients = gradients
+        self.ready = ready
+        self.start: Mark = None
+        self.end: Mark = None
+        self.overrun_s = 0.0
+
+    def finish(self, done: Future) -> Any:
+        self.end = time.perf_counter()
+        return done.value()
+
+
+class Lane(Protocol):
+    def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
+        """Launch it; its `end` is set by the time the future is complete."""
+
+
+class GlooLane:
+    """gloo works on host threads of its own, so the host's clock ends the span, for CUDA tensors too.
+
+    The collective is left to those threads: a queue of our own would change the step that it measures.
+    Its start is not visible from here; `core.stamps` derives it from the order in which gloo works.
+    """
+
+    def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
+        future: Future = launch().get_future().then(collective.finish)
+        return future
+
+
+class NcclLane:
+    """A stream that does nothing but wait for collectives, so its events bracket each NCCL kernel.
+
+    NCCL's own stream waits for the stream that launches, and `Work.wait` makes the current stream wait
+    for NCCL's. Neither blocks the host.
+    """
+
+    def __init__(self, clock: HostClock, device: torch.device) -> None:
+        self._clock = clock
+        self._device = device
+        self._stream = torch.cuda.Stream()
+
+    def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
+        self._stream.wait_event(collective.ready)
+        with torch.cuda.stream(self._stream):
+            collective.start = self._clock.mark()
+            if (work := launch()) is not None:  # None: a blocking call, run on this very stream
+                work.wait()
+            collective.end = self._clock.mark()
+            # With `devices`, and inside this block, the future makes its consumer's stream wait for the
+            # lane. Without either, the optimizer could read gradients that are not yet reduced.
+            future: Future = torch.futures.Future(devices=[self._device])
+            future.set_result(tensors)
+        return future

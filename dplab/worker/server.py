@@ -1,0 +1,106 @@
+"""A rank's command loop."""
+
+import gc
+import io
+import signal
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+import torch._dynamo  # DDP and the optimizers import it on first use; that belongs to start-up
+
+from dplab import workloads
+from dplab.core import messages
+from dplab.core.board import Board
+from dplab.core.errors import Refusal
+from dplab.worker.calibration import calibrate
+from dplab.worker.job import Job
+from dplab.worker.model import describe
+from dplab.worker.seat import Seat, take_seat
+from dplab.worker.training import train
+from dplab.worker.user_code import UserCode
+
+_OWN_CODE = str(Path(__file__).parent)
+
+
+class Server:
+    seat: Seat
+
+    def __init__(self, pipe: Connection, board: Board, store_fd: int) -> None:
+        self._pipe = pipe
+        self._board = board
+        self._store_fd = store_fd
+        self._code = UserCode()
+        self._job: Job | None = None
+
+    def serve(self) -> None:
+        gc.freeze()  # or every collection would walk through all of torch
+        while True:
+            try:
+                command = self._pipe.recv()
+            except EOFError:
+                return
+            try:
+                result = self._handle(command)
+                self._code.note_imports()
+                self._pipe.send(messages.Done(result))
+            except BaseException as error:
+                self._pipe.send(_failure(error))
+                # Stay until the kernel ends all ranks: leaving would make the peers fail too, and misleadingly.
+                while True:
+                    signal.pause()
+
+    def _handle(self, command: object) -> Any:
+        match command:
+            case messages.Survey():
+                return messages.Machine(torch.cuda.device_count(), str(torch.__version__))
+            case messages.Join():
+                self.seat = take_seat(command, self._board, self._store_fd)
+                return "CPU" if command.gpu is None else torch.cuda.get_device_name(command.gpu)
+            case messages.Build():
+                return self._build(command)
+            case messages.Train(settings):
+                assert self._job
+                return train(self.seat, self._job, settings, self._pipe.send)
+            case messages.Calibrate():
+                self.seat.row.enter("calibration")
+                return calibrate(self.seat)
+            case messages.Weights(rank):
+                assert self._job
+                if rank != self.seat.rank:
+                    return None
+                torch.save(self._job.module.state_dict(), saved := io.BytesIO())
+                return saved.getvalue()
+            case messages.Call(parcel):
+                self.seat.row.enter("loading")
+                function = self._code.unpack(parcel)
+                self.seat.row.enter("call")
+                return cloudpickle.dumps(function(self.seat.rank, self.seat.device))
+
+    def _build(self, command: messages.Build) -> messages.Model:
+        seat = self.seat
+        seat.row.enter("loading")
+        self._job = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        if isinstance(command.workload, str):
+            workload = workloads.create(command.workload, seat.device.type)
+        else:
+            workload = self._code.unpack(command.workload)
+        seat.row.enter("model factory")
+        self._job = Job(workload, command.seed, seat.rank, seat.world_size, seat.device)
+        seat.row.enter("idle")
+        return describe(self._job.module, workload.name)
+
+
+def _failure(error: BaseException) -> messages.Failed:
+    if isinstance(error, Refusal):
+        return messages.Failed(str(error), "")
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+        frames = frames.tb_next
+    summary = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    return messages.Failed(summary, "".join(traceback.format_exception(type(error), error, frames)))

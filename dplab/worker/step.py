@@ -1,0 +1,77 @@
+"""The one training step."""
+
+from contextlib import nullcontext
+
+import torch
+
+from dplab.core.errors import Refusal
+from dplab.core.settings import Settings
+from dplab.worker.job import Job
+from dplab.worker.probe import Probe
+from dplab.worker.strategies.ddp import TorchDDP
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NAMES_SHOWN = 8
+
+
+def train_step(job: Job, strategy: TorchDDP, settings: Settings, scaler: torch.GradScaler, probe: Probe) -> None:
+    for micro_batch in range(settings.accumulate):
+        synchronised = micro_batch == settings.accumulate - 1 or not settings.no_sync
+        # no_sync must enclose forward too: that is where DDP decides whether backward will all-reduce.
+        with nullcontext() if synchronised else strategy.no_sync():
+            probe.enter("data")
+            batch, samples = job.batches.next()
+            probe.enter("forward")
+            with torch.autocast(job.device.type, _AUTOCAST[settings.autocast]) if settings.autocast else nullcontext():
+                loss = _checked(job.workload.loss(strategy.model, batch))
+            probe.count(loss, samples)
+            probe.enter("backward")
+            scaler.scale(loss / settings.accumulate if settings.accumulate > 1 else loss).backward()
+        if synchronised and probe.reduced_elements < job.elements:
+            raise Refusal(_explain_missing_gradients(job, loss, settings))
+    if settings.max_grad_norm is not None:
+        probe.enter("clip")
+        scaler.unscale_(job.optimizer)
+        torch.nn.utils.clip_grad_norm_(job.parameters, settings.max_grad_norm)
+    probe.enter("optimizer")
+    scaler.step(job.optimizer)
+    scaler.update()
+    job.optimizer.zero_grad()
+
+
+def _checked(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor):
+        raise Refusal(
+            f"The loss function returned a {type(loss).__name__}; return a scalar tensor, "
+            "such as output.loss or output.mean(), without .item()."
+        )
+    if loss.numel() != 1:
+        raise Refusal(f"The loss has shape {list(loss.shape)}, which is no scalar; reduce it with .mean().")
+    if not loss.requires_grad:
+        raise Refusal("The loss has no gradient, so this rank would skip backward; remove detach() or no_grad().")
+    return loss
+
+
+def _explain_missing_gradients(job: Job, loss: torch.Tensor, settings: Settings) -> str:
+    reached = _leaves(loss)
+    # After accumulation a gradient may stem from an earlier micro-batch; then only the graph tells.
+    missing = [name for name, p in job.named.items() if p.grad is None]
+    missing = missing or [name for name, p in job.named.items() if id(p) not in reached]
+    if not reached & set(map(id, job.parameters)):
+        return "The loss does not depend on the model, so this rank skipped its backward; compute it from model(...)."
+    if not missing or settings.find_unused_parameters:
+        return "Backward all-reduced no gradients; the loss must come from calling model(...), not model.module(...)."
+    more = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
+    return (
+        f"No gradient reached {', '.join(missing[:_NAMES_SHOWN])}{more}, so DDP would wait for it for ever. "
+        "Pass find_unused_parameters=True, or freeze it with requires_grad_(False), or use it in the loss."
+    )
+
+
+def _leaves(loss: torch.Tensor) -> set[int]:
+    seen, unvisited = set(), [loss.grad_fn]
+    while unvisited:
+        if (node := unvisited.pop()) is not None and node not in seen:
+            seen.add(node)
+            unvisited += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

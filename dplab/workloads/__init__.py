@@ -1,0 +1,26 @@
+"""The built-in workloads. Their data is synthetic, so nothing is downloaded."""
+
+import importlib
+
+from dplab.core.workload import Workload
+
+# Each name's module, imported on a rank only: the kernel can list the names without torch.
+_MODULES = {
+    "gpt": "gpt",
+    "gpt-tiny": "gpt",
+    "gpt2": "gpt",
+    "gpt2-medium": "gpt",
+    "gpt2-large": "gpt",
+    "gpt2-xl": "gpt",
+    "mlp": "mlp",
+    "resnet18": "resnet",
+    "resnet50": "resnet",
+}
+NAMES = tuple(_MODULES)
+DEFAULT = "gpt"
+
+
+def create(name: str, device: str = "cpu") -> Workload:
+    """The named workload, with sizes that suit `device`."""
+    workload: Workload = importlib.import_module(f"dplab.workloads.{_MODULES[name]}").create(name, device == "cuda")
+    return workload
