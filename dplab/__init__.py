@@ -11,8 +11,12 @@ if TYPE_CHECKING:
     from dplab.core.settings import Settings as Settings
     from dplab.core.timeline import Timeline as Timeline
     from dplab.core.workload import Workload as Workload
-    from dplab.view.dashboard import dashboard as dashboard
+    from dplab.simulate.estimate import estimate as estimate
+    from dplab.simulate.simulator import predict as predict
+    from dplab.view.board.dashboard import dashboard as dashboard
     from dplab.view.gantt import gantt as gantt
+    from dplab.view.scaling import scaling as scaling
+    from dplab.simulate.scaling import scaling_table as scaling_table
 
 # Names load on first use, so that a training node needs neither Plotly nor Jupyter.
 _HOMES = {
@@ -22,9 +26,13 @@ _HOMES = {
     "Timeline": "core.timeline",
     "WorkerError": "core.errors",
     "Workload": "core.workload",
-    "dashboard": "view.dashboard",
+    "dashboard": "view.board.dashboard",
+    "estimate": "simulate.estimate",
     "gantt": "view.gantt",
     "load": "core.runfile",
+    "predict": "simulate.simulator",
+    "scaling": "view.scaling",
+    "scaling_table": "simulate.scaling",
 }
 __all__ = list(_HOMES)
 

@@ -22,8 +22,14 @@ _INTERRUPT_PATIENCE_S = 0.4
 
 
 class Background(Protocol):
+    @property
+    def lab(self) -> object: ...
+
     def give_way(self, reason: str) -> None:
         """Stop using the workers soon."""
+
+    def join(self) -> None:
+        """Wait until it has."""
 
 
 # Across all labs of this kernel, because they share the hardware and would spoil each other's times.
@@ -106,7 +112,7 @@ class Turn:
     """What can be asked of the ranks."""
 
     def __init__(self, crew: Crew, say: Callable[[str], None]) -> None:
-        self._crew = crew
+        self.crew = crew
         self._say = say
         self._on_message: Listener | None = None
 
@@ -118,10 +124,10 @@ class Turn:
 
     def ask(self, command: object, timeout_s: float, on_message: Listener | None = None) -> list[Any]:
         self._on_message = on_message
-        return self._crew.pool.ask(command, timeout_s, self.listen)
+        return self.crew.pool.ask(command, timeout_s, self.listen)
 
     def build(self, workload: messages.Parcel | str, settings: Settings, builder: object = None) -> None:
-        crew = self._crew
+        crew = self.crew
         crew.model = crew.builder = None
         models = self.ask(messages.Build(workload, settings.seed), settings.timeout_s)
         if error := blame.different_models([model.signature for model in models]):
@@ -129,11 +135,11 @@ class Turn:
         crew.model, crew.builder = models[0], builder
 
     def calibrate(self) -> Link:
-        hardware = self._crew.hardware
+        hardware = self.crew.hardware
         if hardware.world_size == 1:
             raise ValueError("One rank has no link to measure; use Lab(world_size=2), or a preset or nccl-tests output.")
         curve, contention = self.ask(messages.Calibrate(), Settings.timeout_s)[0]
-        self._crew.calibration = Link.from_curve(
+        self.crew.calibration = Link.from_curve(
             curve,
             hardware.world_size,
             algorithm="ring" if hardware.backend == "gloo" else "best",
@@ -141,10 +147,10 @@ class Turn:
             name=f"the calibrated {hardware.backend} link",
             source=f"measured: {hardware.describe()}",
         )
-        return self._crew.calibration
+        return self.crew.calibration
 
     def collector(self, settings: Settings, window: int | None = None) -> Collector:
-        crew = self._crew
+        crew = self.crew
         assert crew.model
         facts = Facts(
             workload=crew.model.name,

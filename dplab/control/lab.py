@@ -3,14 +3,17 @@
 import io
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
 from dplab import workloads
-from dplab.control.crew import Crew, Turn, clear_the_way
+from dplab.control import tuner
+from dplab.control.comparison import FEWEST_ROUNDS
+from dplab.control.tuning import Tuning
+from dplab.control.crew import BACKGROUND, Crew, Turn, clear_the_way
 from dplab.control.parcels import pack, pack_workload
 from dplab.control.placement import Placement
 from dplab.core import checks, messages
@@ -81,6 +84,38 @@ class Lab:
         with self._turn("lab.calibrate took the workers") as turn:
             return turn.calibrate()
 
+    def tune(
+        self,
+        workload: Workload | str = workloads.DEFAULT,
+        *,
+        rounds: int = tuner.ROUNDS,
+        candidates: Iterable[Mapping[str, Any]] | None = None,
+        **settings: Any,
+    ) -> Tuning:
+        """Find the best buckets, and confirm them against torch's default in `rounds` interleaved rounds.
+
+        `candidates`, such as [{"bucket_cap_mb": 5}], are confirmed in place of the search's own.
+        """
+        if fixed := settings.keys() & {"bucket_cap_mb", "bucket_cap_mb_list", "steps", "warmup"}:
+            raise ValueError(f"tune chooses {min(fixed)} itself; leave it out, or see candidates= and rounds=.")
+        base = Settings().changed(**settings)
+        checks.whole_number("rounds", rounds, least=FEWEST_ROUNDS)
+        arms = None if candidates is None else [base.changed(**candidate) for candidate in candidates]
+        if arms and any(arm.changed(bucket_cap_mb=None) != base for arm in arms):
+            raise ValueError("A candidate may set only bucket_cap_mb or bucket_cap_mb_list; pass the rest to tune.")
+        parcel = pack_workload(workload)
+        with (
+            self._turn("lab.tune took the workers") as turn,
+            tqdm(desc="Tuning", unit="run", leave=False, disable=None) as bar,
+        ):
+
+            def progress(done: int, total: int) -> None:
+                if done == 1:
+                    bar.reset(total)
+                bar.update()
+
+            return tuner.tune(turn, parcel, base, progress, rounds, arms)
+
     def state_dict(self, rank: int = 0) -> "dict[str, torch.Tensor]":
         """One rank's weights after the last run, on the CPU, under the model's own key names."""
         import torch
@@ -105,11 +140,16 @@ class Lab:
             return [pickle.loads(result) for result in turn.ask(messages.Call(parcel), timeout_s)]
 
     def close(self) -> None:
+        for background in list(BACKGROUND):
+            if background.lab is self:
+                background.give_way("the Lab was closed")
         self._close()
 
     def _turn(self, reason: str) -> AbstractContextManager[Turn]:
         self.crew.check_open()
         clear_the_way(reason)
+        for background in list(BACKGROUND):
+            background.join()
         return self.crew.turn(print)
 
     def __enter__(self) -> Self:

@@ -15,13 +15,9 @@ from dplab.core.workload import Workload
 
 def pack_workload(workload: Workload | str) -> Parcel | str:
     """A built-in workload travels as its name."""
+    workloads.check(workload)
     if isinstance(workload, str):
-        return checks.one_of("workload", workload, workloads.NAMES)
-    if not isinstance(workload, Workload):
-        raise TypeError(
-            f"The workload is a {type(workload).__name__}; pass dplab.Workload(model=..., data=..., loss=...) "
-            f"or one of: {', '.join(workloads.NAMES)}."
-        )
+        return workload
     try:
         return pack(workload, "The workload")
     except TypeError:

@@ -41,6 +41,7 @@ class Pool:
         self.busy = False
         self.hardware: Hardware | None = None
         self.caveats: list[str] = []
+        self.takes_cap_lists = False
         self.workers: list[WorkerProcess] = []
         # The first workers count the GPUs, so that the kernel needs neither torch nor a CUDA context.
         self._grow(wanted.world_size or placement.FEWEST_BY_DEFAULT)
@@ -67,7 +68,7 @@ class Pool:
             self._grow(len(seats))
             names = self._ask_each([pickle.dumps(seat) for seat in seats], _SLOWEST_IMPORT_S, count)
         first = seats[0]
-        self.caveats = placement.caveats(first)
+        self.caveats, self.takes_cap_lists = placement.caveats(first), machine.takes_cap_lists
         device, name = "cpu" if first.gpu is None else "cuda", " and ".join(dict.fromkeys(names))
         self.hardware = Hardware(len(seats), device, first.backend, name, machine.torch_version, first.shared_gpu)
         return self.hardware

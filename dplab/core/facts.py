@@ -51,6 +51,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     calibration: Link | None = None
     clock_error_ms: float = 0.0
     notes: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()  # of a prediction; unlike notes, not passed on to the next one
 
     @property
     def source(self) -> str:

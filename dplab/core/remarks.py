@@ -1,5 +1,7 @@
 """Sentences that explain a step's buckets."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dplab.core.facts import Facts, Parameter
@@ -15,11 +17,9 @@ def remarks(facts: Facts, step: Tables) -> list[str]:
     return [remark for remark in (_tail(facts, step), _oversized(facts)) if remark]
 
 
-def tail_tensor(facts: Facts) -> Parameter | None:
-    """The tensor that makes up most of the last bucket, if no smaller cap could get it out of there."""
-    if not facts.buckets:
-        return None
-    last = [facts.parameters[index] for index in facts.buckets[-1]]
+def tail_tensor(facts: Facts, members: Sequence[int]) -> Parameter | None:
+    """The tensor that makes up most of the last gradients, if no smaller cap could start it much sooner."""
+    last = [facts.parameters[index] for index in members]
     largest = max(last, key=lambda parameter: parameter.nbytes)
     later_bytes = sum(parameter.nbytes for parameter in last[last.index(largest) + 1 :])
     dominates = 2 * largest.nbytes > sum(parameter.nbytes for parameter in last)
@@ -32,7 +32,7 @@ def _tail(facts: Facts, step: Tables) -> str | None:
     if facts.hardware.world_size == 1 or not len(spans):
         return None
     took_ms = float(np.mean(spans["end_ms"] - spans["start_ms"]))
-    tensor = tail_tensor(facts)
+    tensor = tail_tensor(facts, facts.buckets[-1])
     if not tensor and took_ms < _NOTICEABLE_SHARE_OF_STEP * np.mean(step.steps["end_ms"] - step.steps["start_ms"]):
         return None
     nbytes = facts.bucket_bytes()[-1]
@@ -46,7 +46,7 @@ def _tail(facts: Facts, step: Tables) -> str | None:
 def _oversized(facts: Facts) -> str | None:
     cap = facts.settings.bucket_cap_mb
     largest = max(facts.parameters, key=lambda parameter: parameter.nbytes)
-    if cap is None or largest.nbytes <= 2 * cap * MIB or largest is tail_tensor(facts):
+    if cap is None or largest.nbytes <= 2 * cap * MIB or largest is tail_tensor(facts, facts.buckets[-1]):
         return None
     return (
         f"{largest.title} is {format_bytes(largest.nbytes)}, so its bucket exceeds the cap of "

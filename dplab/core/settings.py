@@ -11,6 +11,14 @@ from dplab.core.units import format_number
 
 STRATEGIES = ("ddp",)
 _HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
+_DDP_OPTIONS = (
+    "bucket_cap_mb",
+    "bucket_cap_mb_list",
+    "gradient_as_bucket_view",
+    "find_unused_parameters",
+    "static_graph",
+    "forward_sync_buffers",
+)
 _LARGEST_CAP_MB = 2**40  # torch keeps the cap in bytes, in an int64
 
 
@@ -73,6 +81,16 @@ class Settings:
     @property
     def warmup_steps(self) -> int:
         return self.settling_steps + 1 if self.warmup is None else self.warmup
+
+    @property
+    def rounds(self) -> int:
+        """Of all-reduces in a step."""
+        return 1 if self.no_sync else self.accumulate
+
+    def ddp_kwargs(self) -> dict[str, Any]:
+        """The arguments of DistributedDataParallel that differ from its defaults."""
+        values = {name: getattr(self, name) for name in _DDP_OPTIONS if getattr(self, name) != getattr(Settings, name)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def describe(self) -> str:
         """The settings that shape a step, for a chart's label."""

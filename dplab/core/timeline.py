@@ -43,7 +43,7 @@ class Timeline:
     @cached_property
     def notes(self) -> list[str]:
         """What a reader should know about these numbers and these buckets."""
-        return [*self.facts.notes, *remarks(self.facts, self.tables.only(self.typical_step))]
+        return [*self.facts.notes, *self.facts.assumptions, *remarks(self.facts, self.tables.only(self.typical_step))]
 
     @cached_property
     def spans(self) -> "pd.DataFrame":
@@ -115,15 +115,17 @@ class Timeline:
 
         write_html(self, path)
 
+    @property
+    def headline(self) -> str:
+        numbers, count = self.medians, len(self.step_numbers)
+        return (
+            f"{f'Median of {count:,} steps' if count > 1 else 'Step'}: {format_ms(numbers['step_ms'])}, communication "
+            f"{format_ms(numbers['comm_ms'])}, exposed {format_ms(numbers['exposed_ms'])}, overlap {numbers['overlap']:.0%}."
+        )
+
     def __repr__(self) -> str:
-        numbers = self.medians
-        return "\n".join([
-            f"{self.label} ({plural(len(self.step_numbers), 'step')}, {plural(len(self.facts.buckets), 'bucket')})",
-            self.source,
-            f"step {format_ms(numbers['step_ms'])}, communication {format_ms(numbers['comm_ms'])}, "
-            f"exposed {format_ms(numbers['exposed_ms'])}, overlap {numbers['overlap']:.0%}",
-            *self.notes,
-        ])  # fmt: skip
+        title = f"{self.label} ({plural(len(self.facts.buckets), 'bucket')})"
+        return "\n".join([title, self.source, self.headline, *self.notes])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         from dplab.view.gantt import gantt

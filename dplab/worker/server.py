@@ -20,6 +20,7 @@ from dplab.worker.calibration import calibrate
 from dplab.worker.job import Job
 from dplab.worker.model import describe
 from dplab.worker.seat import Seat, take_seat
+from dplab.worker.strategies.ddp import TAKES_CAP_LISTS
 from dplab.worker.training import train
 from dplab.worker.user_code import UserCode
 
@@ -56,7 +57,7 @@ class Server:
     def _handle(self, command: object) -> Any:
         match command:
             case messages.Survey():
-                return messages.Machine(torch.cuda.device_count(), str(torch.__version__))
+                return messages.Machine(torch.cuda.device_count(), str(torch.__version__), TAKES_CAP_LISTS)
             case messages.Join():
                 self.seat = take_seat(command, self._board, self._store_fd)
                 return "CPU" if command.gpu is None else torch.cuda.get_device_name(command.gpu)

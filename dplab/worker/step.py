@@ -23,7 +23,7 @@ def train_step(job: Job, strategy: TorchDDP, settings: Settings, scaler: torch.G
             batch, samples = job.batches.next()
             probe.enter("forward")
             with torch.autocast(job.device.type, _AUTOCAST[settings.autocast]) if settings.autocast else nullcontext():
-                loss = _checked(job.workload.loss(strategy.model, batch))
+                loss = scalar_loss(job.workload.loss(strategy.model, batch))
             probe.count(loss, samples)
             probe.enter("backward")
             scaler.scale(loss / settings.accumulate if settings.accumulate > 1 else loss).backward()
@@ -39,7 +39,7 @@ def train_step(job: Job, strategy: TorchDDP, settings: Settings, scaler: torch.G
     job.optimizer.zero_grad()
 
 
-def _checked(loss: object) -> torch.Tensor:
+def scalar_loss(loss: object) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
         raise Refusal(
             f"The loss function returned a {type(loss).__name__}; return a scalar tensor, "

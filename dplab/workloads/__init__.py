@@ -2,6 +2,7 @@
 
 import importlib
 
+from dplab.core import checks
 from dplab.core.workload import Workload
 
 # Each name's module, imported on a rank only: the kernel can list the names without torch.
@@ -20,7 +21,17 @@ NAMES = tuple(_MODULES)
 DEFAULT = "gpt"
 
 
+def check(workload: object) -> None:
+    if isinstance(workload, str):
+        checks.one_of("workload", workload, NAMES)
+    elif not isinstance(workload, Workload):
+        raise TypeError(
+            f"The workload is a {type(workload).__name__}; pass dplab.Workload(model=..., data=..., loss=...) "
+            f"or one of: {', '.join(NAMES)}."
+        )
+
+
 def create(name: str, device: str = "cpu") -> Workload:
     """The named workload, with sizes that suit `device`."""
-    workload: Workload = importlib.import_module(f"dplab.workloads.{_MODULES[name]}").create(name, device == "cuda")
+    workload: Workload = importlib.import_module(f"dplab.workloads.{_MODULES[name]}").create(name, device != "cpu")
     return workload

@@ -19,7 +19,7 @@ def classification(shape: tuple[int, ...], classes: int, gpu: bool) -> Callable[
     @cache
     def inputs(rank: int, slot: int) -> Tensor:
         drawn = torch.randn(shape, generator=torch.Generator().manual_seed(slot * 1024 + rank))
-        return drawn.pin_memory() if gpu else drawn
+        return drawn.pin_memory() if gpu and torch.cuda.is_initialized() else drawn
 
     def batch(rank: int, index: int) -> tuple[Tensor, Tensor]:
         pool = [inputs(rank, slot) for slot in range(_INPUT_POOL)]  # all drawn in the first step

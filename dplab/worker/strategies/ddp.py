@@ -16,27 +16,18 @@ from dplab.worker import torch_private
 
 _COMPRESSION_HOOKS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
 _ACCEPTED = inspect.signature(DistributedDataParallel).parameters
+TAKES_CAP_LISTS = "bucket_cap_mb_list" in _ACCEPTED
 
 
 class TorchDDP:
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, settings: Settings, *, in_step: bool) -> None:
         """`in_step`: the replicas already hold the same weights."""
-        buffers = "forward_sync_buffers" if "forward_sync_buffers" in _ACCEPTED else "broadcast_buffers"
-        options: dict[str, Any] = {buffers: settings.forward_sync_buffers}
-        if settings.bucket_cap_mb_list:
-            if "bucket_cap_mb_list" not in _ACCEPTED:
-                raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
-            options["bucket_cap_mb_list"] = list(settings.bucket_cap_mb_list)
-        self.model = DistributedDataParallel(
-            module,
-            process_group=group,
-            init_sync=not in_step,
-            bucket_cap_mb=settings.bucket_cap_mb,
-            gradient_as_bucket_view=settings.gradient_as_bucket_view,
-            find_unused_parameters=settings.find_unused_parameters,
-            static_graph=settings.static_graph,
-            **options,
-        )
+        options = settings.ddp_kwargs()
+        if settings.bucket_cap_mb_list and not TAKES_CAP_LISTS:
+            raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
+        if "forward_sync_buffers" not in _ACCEPTED:  # its name before torch 2.13
+            options["broadcast_buffers"] = options.pop("forward_sync_buffers", True)
+        self.model = DistributedDataParallel(module, process_group=group, init_sync=not in_step, **options)
         if settings.gradient_dtype:
             self.model.register_comm_hook(group, _COMPRESSION_HOOKS[settings.gradient_dtype])
         torch_private.stop_logger_synchronising(self.model)

@@ -1,0 +1,3 @@
+from dplab.cli import app
+
+app(prog_name="dplab")

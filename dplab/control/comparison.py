@@ -1,0 +1,41 @@
+"""Whether one arm is really faster than another, from interleaved rounds."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, mean, stdev
+from typing import NamedTuple
+
+CONFIDENCE = 0.95
+FEWEST_ROUNDS = 4
+
+
+class Gain(NamedTuple):
+    """The share of the baseline's step time that is saved, and its confidence interval."""
+
+    share: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.share:+.1%} ({self.low:+.1%} to {self.high:+.1%})"
+
+
+def paired_gain(baseline_ms: Sequence[float], arm_ms: Sequence[float], comparisons: int = 1) -> Gain:
+    """Pairing by round cancels the machine's drift. The intervals of all `comparisons` hold together."""
+    logs = [math.log(arm / baseline) for arm, baseline in zip(arm_ms, baseline_ms, strict=True)]
+    quantile = student_t(1 - (1 - CONFIDENCE) / (2 * comparisons), len(logs) - 1)
+    centre, half = mean(logs), quantile * stdev(logs) / math.sqrt(len(logs))
+    return Gain(1 - math.exp(centre), 1 - math.exp(centre + half), 1 - math.exp(centre - half))
+
+
+def student_t(probability: float, freedom: int) -> float:
+    """The quantile, by its Cornish-Fisher series (Abramowitz and Stegun 26.7.5); within 1% from 3 degrees."""
+    z = NormalDist().inv_cdf(probability)
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / freedom**power for power, term in enumerate(terms))

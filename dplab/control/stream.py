@@ -1,0 +1,193 @@
+"""Training in the background, under settings that may change at any moment."""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from dplab.control import tuner
+from dplab.control.collector import Collector
+from dplab.control.crew import BACKGROUND, Turn, clear_the_way
+from dplab.control.lab import Lab
+from dplab.control.pool import Abandoned
+from dplab.control.tuning import Tuning
+from dplab.core.messages import Parcel
+from dplab.core.settings import Settings
+from dplab.core.stamps import Stamps
+from dplab.core.units import format_number
+
+WINDOW = 500
+RECENT_STEPS = 24
+_LOG_LINES = 200
+_ENDLESS = 2**31 - 1
+_PATIENCE_S = 3.0
+
+
+@dataclass(frozen=True)
+class Request:
+    workload: str
+    world_size: int
+    settings: Settings
+    parcel: Parcel | str = field(default="", compare=False, repr=False)
+
+    @property
+    def context(self) -> "Request":
+        """Everything but the bucket size."""
+        return replace(self, settings=self.settings.changed(bucket_cap_mb=None))
+
+
+class Entry(NamedTuple):
+    """A finished step. It carries the request under which it ran, so it cannot be shown under another."""
+
+    serial: int
+    request: Request
+    collector: Collector
+    stamps: Sequence[Stamps]
+    step_ms: float
+
+
+class Stream:
+    """Its thread runs only while it trains. `changed` is notified whenever there is something new to show."""
+
+    def __init__(self, lab: Lab, request: Request, pause_after_s: float) -> None:
+        self.lab = lab
+        self.request = request
+        self.history: deque[Entry] = deque(maxlen=WINDOW)
+        self.log: deque[str] = deque(maxlen=_LOG_LINES)
+        self.running = False
+        self.status = "Paused."
+        self.error: Exception | None = None
+        self.tuning: Tuning | None = None
+        self.changed = threading.Condition()
+        self.on_change: Callable[[], None] = lambda: None
+        self.on_tuned: Callable[[Request], None] = lambda request: None
+        self._pause_after_s = pause_after_s
+        self._touched_at = self._not_before = time.monotonic()
+        self._serials = itertools.count()
+        self.is_tuning = False
+        self._has_turn = False
+        self._identity = object()
+        self._thread: threading.Thread | None = None
+        BACKGROUND.add(self)
+
+    def run(self, *, tune: bool = False) -> None:
+        clear_the_way("another dashboard took the workers", but=self)
+        with self.changed:
+            self._touched_at = time.monotonic()
+            if self.running and not tune:
+                return
+            self.running, self.error, self.is_tuning = True, None, tune
+            self._interrupt(_PATIENCE_S)
+            self._say("Starting…")
+            if not self._thread:
+                self._thread = threading.Thread(target=self._work, name="dplab-stream", daemon=True)
+                self._thread.start()
+
+    def want(self, request: Request, *, settle_s: float = 0.0) -> None:
+        """Only the newest request runs, once no other has come for `settle_s`."""
+        with self.changed:
+            self._touched_at = time.monotonic()
+            if request != self.request:
+                self._interrupt(float("inf") if request.context == self.request.context else _PATIENCE_S)
+                if request.context != self.request.context:
+                    self.tuning = None
+                self.request, self._not_before, self.is_tuning = request, self._touched_at + settle_s, False
+                self._say("Measuring…" if self.running else self.status)
+
+    def pause(self, status: str = "Paused.", patience_s: float = float("inf")) -> None:
+        with self.changed:
+            self._interrupt(patience_s)
+            if self.running:
+                self.running = self.is_tuning = False
+                self._say(status)
+
+    def give_way(self, reason: str) -> None:
+        self.pause(f"Paused: {reason}. Press Run to go on.", _PATIENCE_S)
+
+    def close(self) -> None:
+        self.pause("Closed.", _PATIENCE_S)
+
+    def join(self) -> None:
+        if (thread := self._thread) and thread is not threading.current_thread():
+            thread.join()
+
+    def _interrupt(self, patience_s: float) -> None:
+        if self._has_turn:
+            self.lab.crew.pool.stop(patience_s)
+
+    def _say(self, status: str) -> None:
+        with self.changed:
+            self.status = status
+            self.changed.notify_all()
+        self.on_change()
+
+    def _work(self) -> None:
+        while True:
+            with self.changed:
+                while self.running and (remaining := self._not_before - time.monotonic()) > 0:
+                    self.changed.wait(remaining)
+                if not self.running:
+                    self._thread = None
+                    return
+                request = self.request
+            try:
+                self._take_turn(request)
+            except Abandoned:
+                pass
+            except Exception as error:
+                with self.changed:
+                    self.running, self.is_tuning, self.error = False, False, error
+                    self._say("Stopped by an error. Press Run to start again.")
+
+    def _take_turn(self, request: Request) -> None:
+        crew = self.lab.crew
+        crew.resize(request.world_size)
+        with crew.turn(self._print, progress=False) as turn:
+            with self.changed:
+                if not self.running or request != self.request:
+                    return
+                self._has_turn, tune = True, self.is_tuning
+            try:
+                (self._tune if tune else self._train)(turn, request)
+            finally:
+                with self.changed:
+                    self._has_turn = False
+
+    def _train(self, turn: Turn, request: Request) -> None:
+        # A new bucket size only wraps the same model again, unless someone else has built one since.
+        if (builder := (self._identity, request.workload)) != turn.crew.builder:
+            self._say("Building the model…")
+            turn.build(request.parcel, request.settings, builder)
+        settings = request.settings
+        collector = turn.collector(settings.changed(steps=_ENDLESS, warmup=settings.settling_steps), RECENT_STEPS)
+
+        def on_step() -> None:
+            stamps = collector.steps[-1]
+            step_ms = 1e3 * sum(own.phases[-1][1] - own.phases[0][1] for own in stamps) / len(stamps)
+            with self.changed:
+                self.history.append(Entry(next(self._serials), request, collector, stamps, step_ms))
+                if time.monotonic() - self._touched_at > self._pause_after_s:
+                    minutes = format_number(self._pause_after_s / 60)
+                    self.pause(f"Paused after {minutes} min without a touch, to free the hardware. Press Run to go on.")
+                self._say("Running." if self.running and request == self.request else self.status)
+
+        turn.train(collector, on_step)
+
+    def _tune(self, turn: Turn, request: Request) -> None:
+        self._say("Tuning: profiling…")
+        tuning = tuner.tune(
+            turn, request.parcel, request.settings, lambda done, total: self._say(f"Tuning: run {done} of {total}…")
+        )
+        with self.changed:
+            if request == self.request:
+                self.tuning, self.request = tuning, replace(request, settings=tuning.best.settings)
+                self.on_tuned(self.request)
+            self.is_tuning = False
+            self._say("Measuring…" if self.running else self.status)
+
+    def _print(self, line: str) -> None:
+        self.log.append(line)
+        self.on_change()

@@ -1,0 +1,1 @@
+"""What a step would cost under other settings, on other hardware."""

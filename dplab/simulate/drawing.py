@@ -1,0 +1,84 @@
+"""The spans of a simulated step."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dplab.core.metrics import Floats
+from dplab.core.settings import Settings
+from dplab.core.tables import KIND, SPAN_ROW, STEP_ROW, Table, Tables
+from dplab.simulate.replay import Replay
+
+
+class Round(NamedTuple):
+    """The slowest rank's micro-batches up to one round of all-reduces, and its optimizer."""
+
+    data_ms: float
+    broadcasts: list[tuple[int, float]]  # bytes, ms
+    forward_ms: float
+    quiet_backward_ms: float  # under no_sync
+    buckets: Replay
+    nbytes: Floats
+    returns_ms: float  # from the start of backward until its copy-out is done
+    optimizer_ms: float
+
+    def step_ms(self, accumulate: int, rounds: int) -> float:
+        synchronised = sum(ms for _, ms in self.broadcasts) + self.returns_ms
+        quiet = (accumulate - rounds) * self.quiet_backward_ms
+        return accumulate * (self.data_ms + self.forward_ms) + quiet + rounds * synchronised + self.optimizer_ms
+
+
+class _Sheet:
+    """Takes spans for all ranks at once."""
+
+    def __init__(self, ranks: list[int]) -> None:
+        self._ranks = np.array(ranks)[:, None]
+        self._parts: list[Table] = []
+        self._names: dict[str, int] = {}
+
+    def add(self, kind: str, start: ArrayLike, end: ArrayLike, names: list[str] | None = None, **rest: ArrayLike) -> None:
+        codes = [self._names.setdefault(name, len(self._names)) for name in names or [kind]]
+        rows = np.zeros((len(self._ranks), len(codes)), SPAN_ROW)
+        columns = {"rank": self._ranks, "kind": KIND[kind], "name": codes, "start_ms": start, "end_ms": end}
+        for column, values in ({"bucket": -1, "order": -1} | columns | rest).items():
+            rows[column] = values
+        self._parts.append(rows)
+
+    def tables(self, step_ms: float, samples: int) -> Tables:
+        spans = np.hstack(self._parts).ravel()
+        steps = np.array([(rank, 0, 0.0, step_ms, np.nan, samples, 0) for rank in self._ranks[:, 0]], STEP_ROW)
+        return Tables(steps, spans[np.lexsort((spans["start_ms"], spans["rank"]))], tuple(self._names))
+
+
+def draw_step(one: Round, settings: Settings, ranks: list[int], leads_ms: Floats, step_ms: float, samples: int) -> Tables:
+    """`leads_ms[r]` is how much shorter rank r's data, forward and backward are than the slowest rank's."""
+    rounds = settings.rounds
+    # Where the measured step was shorter than the sum of its parts, forward gives way.
+    forward_ms = one.forward_ms + min(step_ms - one.step_ms(settings.accumulate, rounds), 0) / settings.accumulate
+    data, forward = (np.maximum(ms - leads_ms[:, [i]], 0) for i, ms in enumerate((one.data_ms, forward_ms)))
+    backward_share = np.maximum(1 - leads_ms[:, 2:] / max(one.buckets.ready[-1], 1e-9), 0)
+    numbers = np.arange(len(one.nbytes))
+    names = [f"bucket {number}" for number in numbers]
+    sheet, now, order = _Sheet(ranks), np.zeros((len(ranks), 1)), 0
+    for _ in range(rounds):
+        for micro_batch in range(settings.accumulate // rounds):
+            if micro_batch:
+                sheet.add("backward", now, now := now + one.quiet_backward_ms * backward_share)
+            sheet.add("data", now, now := now + data)
+            began = now
+            for nbytes, ms in [] if micro_batch else one.broadcasts:
+                sheet.add("blocked", now, now + ms)
+                sheet.add("broadcast", now, now := now + ms, ["buffers"], nbytes=nbytes, order=order)
+                order += 1
+            sheet.add("forward", began, now := now + forward)
+        ready, end = now + one.buckets.ready * backward_share, now.max() + one.buckets.end
+        start = np.maximum(ready, np.append(0.0, end[:-1]))
+        about = {"nbytes": one.nbytes, "bucket": numbers, "order": order + numbers}
+        order += len(numbers)
+        sheet.add("backward", now, ready[:, -1:])
+        sheet.add("queued", ready, start, names, **about)
+        sheet.add("all_reduce", start, end, names, **about)
+        sheet.add("copy_out", end[-1], now := np.full_like(now, now.max() + one.returns_ms), ["copy-out"])
+    sheet.add("optimizer", now, now + one.optimizer_ms)
+    return sheet.tables(max(step_ms, now.max() + one.optimizer_ms), samples)

@@ -1,0 +1,99 @@
+"""Choosing buckets: the uniform caps worth trying, and plans with a size for each bucket."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from dataclasses import replace
+
+import numpy as np
+
+from dplab.core import buckets
+from dplab.core.facts import Parameter
+from dplab.core.metrics import Floats
+from dplab.core.settings import Settings
+from dplab.core.units import MIB
+from dplab.simulate.replay import replay
+from dplab.simulate.simulator import Predictor
+
+SMALLEST_CAP_MB = 0.1
+_MOST_CUTS = 256
+_MOST_BUCKETS = 32
+
+
+def uniform_caps(parameters: Sequence[Parameter], count: int = 40) -> list[float]:
+    """Round sizes, evenly spread on a logarithmic scale up to one that takes the whole model."""
+    whole_mb = sum(parameter.nbytes for parameter in parameters) / MIB
+    caps = np.geomspace(min(SMALLEST_CAP_MB, whole_mb / 64), whole_mb * 1.06, count)
+    return sorted({float(f"{cap:.2g}") for cap in caps})
+
+
+def best_cuts(
+    ready_ms: Floats, nbytes: Floats, time_ms: Callable[[Floats], Floats], launch_ms: float, most: int
+) -> list[list[int]]:
+    """For 1 to `most` buckets, the ends of those that finish the last all-reduce soonest.
+
+    Exact for a queue in which each launch delays all later gradients by `launch_ms`: with k buckets
+    behind it, only the soonest finish of a prefix matters to what follows.
+    """
+    count = len(ready_ms)
+    before = np.append(0.0, np.cumsum(nbytes))
+    sizes = before[None, 1:] - before[:-1, None]  # [first, last]
+    takes = np.where(np.tri(count, dtype=bool).T, time_ms(sizes.clip(0)), np.inf)
+    free = np.append(0.0, np.full(count - 1, np.inf))  # when the link is free for a bucket that starts here
+    firsts, plans = [], []
+    for launched in range(min(most, count)):
+        finish = np.maximum(free[:, None], ready_ms[None, :] + launched * launch_ms) + takes
+        firsts.append(finish.argmin(0))
+        free = np.append(np.inf, finish.min(0)[:-1])
+        ends = [count]
+        for choice in firsts[:0:-1]:
+            ends.insert(0, int(choice[ends[0] - 1]))
+        plans.append(ends)
+    return plans
+
+
+def plans(predictor: Predictor, settings: Settings) -> list[tuple[float, ...]]:
+    """Values for bucket_cap_mb_list, one for each number of buckets."""
+    facts, profile, network = predictor.run.facts, predictor.profile, predictor.network(settings)
+    # Several dtypes share one list but not one position in it, and without a rebuild it is read backwards.
+    if len({parameter.dtype for parameter in facts.parameters}) > 1 or not settings.rebuilds_buckets:
+        return []
+    ordered = [facts.parameters[index] for index in profile.ready_order]
+    own = np.array([parameter.nbytes for parameter in ordered], np.float64)
+    sent = np.array([2 * math.prod(p.shape) for p in ordered], np.float64) if settings.gradient_dtype else own
+    work_ms = np.maximum.accumulate(profile.ready_ms[profile.ready_order])
+    # Gradients come later beside communication; about as much later for any fine cut.
+    unlaunched = network._replace(contention=replace(network.contention, launch_ms=0.0))
+    ends = _possible_ends(own)
+    sizes = np.diff(np.cumsum(sent)[ends - 1], prepend=0.0)
+    ready_ms = replay(work_ms[ends - 1], sizes, unlaunched).ready
+    found = best_cuts(ready_ms, sizes, lambda n: network.times_ms("all_reduce", n), network.launch_ms, _MOST_BUCKETS)
+    return [caps_for(own, [int(ends[end - 1]) for end in plan]) for plan in found[1:]]
+
+
+def _possible_ends(nbytes: Floats) -> np.ndarray:
+    """Every tensor, or where there are many, those that end an equal share of the bytes."""
+    if len(nbytes) <= _MOST_CUTS:
+        return np.arange(1, len(nbytes) + 1)
+    total = np.cumsum(nbytes)
+    crossing = np.searchsorted(total, np.linspace(0, total[-1], _MOST_CUTS // 2 + 1)[1:-1])
+    # Both sides of the tensor that crosses, so that a large one can have a bucket to itself.
+    ends: np.ndarray = np.unique(np.concatenate([crossing, crossing + 1, [len(nbytes)]]).clip(1))
+    return ends
+
+
+def caps_for(nbytes: Floats, ends: Sequence[int]) -> tuple[float, ...]:
+    """The roundest caps at which torch closes its buckets after exactly these tensors."""
+    caps = []
+    for first, end in zip([0, *ends], ends, strict=False):
+        full = float(nbytes[first:end].sum())
+        for digits in range(21):  # 20 decimals give any whole number of bytes exactly
+            cap = math.floor(full / MIB * 10**digits) / 10**digits
+            if full - nbytes[end - 1] < int(cap * MIB) <= full:
+                break
+        caps.append(cap)
+    return tuple(caps)
+
+
+def layout_of(predictor: Predictor, settings: Settings) -> buckets.Layout:
+    return buckets.layout(predictor.run.facts.parameters, predictor.profile.ready_order, settings)

@@ -1,0 +1,176 @@
+"""What one run says about the model itself, with the effects of its own link and buckets taken out."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from dplab.core import metrics
+from dplab.core.facts import Facts
+from dplab.core.link import Link, bus_factor
+from dplab.core.metrics import Floats
+from dplab.core.tables import COLLECTIVES, Table, Tables, is_kind
+from dplab.core.timeline import Timeline
+from dplab.simulate.replay import ASSUMED_CONTENTION, Network, copied_out_ms, replay
+
+_FITTING_ROUNDS = 12
+_MAD_TO_SIGMA = 1.4826
+_FITTED_LATENCY_US = {"gloo": 100.0, "nccl": 5.0}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Times are those of one micro-batch on the rank that is slowest in each step."""
+
+    network: Network
+    data_ms: float
+    forward_ms: float
+    optimizer_ms: float
+    between_ms: float  # what no span covers
+    ready_ms: Floats  # for each parameter, since backward began
+    ready_order: list[int]
+    copy_ms_per_byte: float
+    # For each rank of the run, how much less it spends on data, forward and backward than the slowest does.
+    leads_ms: Floats
+    jitter_ms: float  # standard deviation of a rank's micro-batch from step to step
+    buffer_bytes: list[int]
+
+    @property
+    def backward_ms(self) -> float:
+        return float(self.ready_ms.max())
+
+
+def expected_maximum(count: int) -> float:
+    """Of `count` standard normal values, by Blom's approximation."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
+
+
+def profile_of(run: Timeline) -> Profile:
+    facts, tables = run.facts, _steady(run)
+    accumulate = facts.settings.accumulate
+    ranks = len(np.unique(tables.steps["rank"]))
+    times = {name: column.reshape(-1, ranks) for name, column in metrics.per_rank_step(tables).items()}
+    blocked = metrics.intervals_of(tables, "blocked").total(len(tables.steps)).reshape(-1, ranks)
+
+    # [step, rank, phase]; the step waits for its slowest rank, whichever that is.
+    phases = np.stack([times["data_ms"], times["forward_ms"] - blocked, times["backward_ms"]], -1) / accumulate
+    totals = phases.sum(-1)
+    slowest = totals.argmax(1)
+    steps = np.arange(len(phases))
+    data_ms, forward_ms, _ = np.median(phases[steps, slowest], axis=0)
+
+    network = _own_network(facts, tables)
+    nbytes = np.array(facts.bucket_bytes(), np.float64)
+    measured_ready = np.median(_bucket_ready_ms(tables, ranks, len(nbytes))[steps, slowest], axis=0)
+    work_ms = _undisturbed(measured_ready, nbytes, network)
+    ready_ms, ready_order = _gradient_times(facts, work_ms)
+
+    replayed = replay(work_ms, nbytes, network)
+    copy_out_ms = float(np.median(times["copy_out_ms"].mean(1))) / facts.settings.rounds
+    own_bytes = np.array([sum(facts.parameters[i].nbytes for i in bucket) for bucket in facts.buckets], np.float64)
+    low, high = 0.0, copy_out_ms / max(own_bytes[-1], 1.0)
+    for _ in range(3 * _FITTING_ROUNDS):
+        middle = (low + high) / 2
+        too_slow = copied_out_ms(replayed, own_bytes, middle) - replayed.end[-1] > copy_out_ms
+        low, high = (low, middle) if too_slow else (middle, high)
+
+    covered = metrics.union(metrics.intervals_of(tables, *metrics.COMPUTE, *COLLECTIVES)).total(len(tables.steps))
+    first = tables.only(int(tables.steps["step"][0])).spans
+    broadcasts = first[is_kind(first, "broadcast") & (first["rank"] == first["rank"][0])]
+    return Profile(
+        network=network,
+        data_ms=float(data_ms),
+        forward_ms=float(forward_ms),
+        optimizer_ms=float(np.median(times["optimizer_ms"][steps, slowest])),
+        between_ms=float(np.median(times["step_ms"] - covered.reshape(-1, ranks))),
+        ready_ms=ready_ms,
+        ready_order=ready_order,
+        copy_ms_per_byte=low,
+        leads_ms=np.maximum(np.median(phases[steps, slowest], axis=0) - np.median(phases, axis=0), 0.0),
+        jitter_ms=_jitter_ms(totals),
+        buffer_bytes=broadcasts["nbytes"][: len(broadcasts) // facts.settings.rounds].tolist(),
+    )
+
+
+def _steady(run: Timeline) -> Tables:
+    """The steps on DDP's final buckets."""
+    facts, tables = run.facts, run.tables
+    if sparse := [parameter.name for parameter in facts.parameters if parameter.sparse]:
+        raise ValueError(f"{sparse[0]} has sparse gradients, whose size depends on the data; measure with lab.run.")
+    steady = tables.spans["step"][tables.spans["bucket"] >= 0]
+    if not len(steady) or not facts.gradient_shares:
+        raise ValueError("This run has no step on DDP's final buckets; measure again without warmup=0.")
+    first = steady.min()
+    return Tables(tables.steps[tables.steps["step"] >= first], tables.spans[tables.spans["step"] >= first], tables.names)
+
+
+def _bucket_ready_ms(tables: Tables, ranks: int, buckets: int) -> Floats:
+    """[step, rank, bucket]: when the bucket was full, since the step's last backward began."""
+    spans = tables.spans
+    backward = spans["start_ms"][is_kind(spans, "backward")].reshape(len(tables.steps), -1)[:, -1:]
+    queued = spans[is_kind(spans, "queued")]
+    queued = queued[np.lexsort((queued["order"], queued["rank"], queued["step"]))]
+    ready: Floats = queued["start_ms"].reshape(len(tables.steps), -1)[:, -buckets:] - backward
+    return ready.reshape(-1, ranks, buckets)
+
+
+def _undisturbed(measured_ms: Floats, nbytes: Floats, network: Network) -> Floats:
+    """The times that, replayed beside the run's own collectives, give the measured ones."""
+    measured = np.diff(measured_ms, prepend=0.0).clip(0)
+    stretches = measured
+    for _ in range(_FITTING_ROUNDS):
+        replayed = np.diff(replay(np.cumsum(stretches), nbytes, network).ready, prepend=0.0)
+        stretches = stretches * measured / np.maximum(replayed, 1e-9)
+    # A stretch shorter than one launch cannot shrink enough, so the others make up for it.
+    for _ in range(_FITTING_ROUNDS):
+        stretches = stretches * measured.sum() / max(replay(np.cumsum(stretches), nbytes, network).ready[-1], 1e-9)
+    return np.cumsum(stretches)
+
+
+def _gradient_times(facts: Facts, work_ms: Floats) -> tuple[Floats, list[int]]:
+    """Sampled steps give each gradient's place in backward; every step gives the buckets'."""
+    shares = np.array(facts.gradient_shares)
+    full = np.maximum.accumulate([shares[list(bucket)].max() for bucket in facts.buckets])
+    distinct = np.append(np.diff(full) > 0, True)
+    ready_ms = np.interp(shares, np.append(0.0, full[distinct]), np.append(0.0, work_ms[distinct]))
+    order = [index for bucket in facts.buckets for index in bucket]
+    if len({parameter.dtype for parameter in facts.parameters}) > 1 or not facts.settings.rebuilds_buckets:
+        order.sort(key=lambda index: shares[index])  # otherwise the buckets hold the exact order
+    return ready_ms, order
+
+
+def _jitter_ms(totals: Floats) -> float:
+    steps, ranks = totals.shape
+    if steps < 3:
+        return 0.0
+    if ranks == 1:
+        deviations = np.diff(totals, axis=0) / np.sqrt(2)  # differences ignore a slow drift
+    else:
+        # Neither what all ranks share in a step, nor a rank's lasting offset, is jitter.
+        deviations = (totals - totals.mean(1, keepdims=True)) * np.sqrt(ranks / (ranks - 1))
+        deviations -= np.median(deviations, axis=0)
+    return float(np.median(np.abs(deviations)) * _MAD_TO_SIGMA)
+
+
+def _own_network(facts: Facts, tables: Tables) -> Network:
+    ranks = facts.hardware.world_size
+    link = facts.settings.link or facts.calibration or (_fitted_link(facts, tables) if ranks > 1 else None)
+    known = next((each.contention for each in (link, facts.calibration) if each and each.contention), None)
+    return Network(link, known or ASSUMED_CONTENTION[facts.hardware.device], ranks)
+
+
+def _fitted_link(facts: Facts, tables: Tables) -> Link:
+    """A straight line at the best rate that the run's own all-reduces reached."""
+    collectives: Table = tables.spans[is_kind(tables.spans, *COLLECTIVES)]
+    transfer_ms = collectives["end_ms"] - metrics.transfer_starts(collectives)
+    nbytes = facts.bucket_bytes()
+    largest = np.argsort(nbytes)[-32:].tolist() + [len(nbytes) - 1]
+    rates = [nbytes[b] / max(float(np.median(transfer_ms[collectives["bucket"] == b])), 1e-6) for b in largest]
+    # gloo runs two at once, which share the link: then only their sum shows its rate.
+    all_ms = metrics.per_rank_step(tables)["transfer_ms"].sum()
+    rates.append(collectives["nbytes"].sum() / max(all_ms, 1e-6))
+    return Link(
+        gbps=max(rates) * bus_factor("all_reduce", facts.hardware.world_size) * 8e-6,
+        latency_us=_FITTED_LATENCY_US.get(facts.hardware.backend, 0.0),
+        name="a link fitted to the run",
+    )

@@ -1,0 +1,77 @@
+"""One backward pass beside a queue of collectives."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dplab.core.link import Contention, Link, bus_factor
+from dplab.core.metrics import Floats
+from dplab.core.units import MIB
+
+_LEAST_SPEED = 0.1  # of compute beside a collective, and of a queued collective's time
+
+# For a link that was not calibrated. On a CPU, gloo's copies and sums run on the model's own cores. On a
+# GPU, NCCL's kernels take about a tenth of the multiprocessors.
+ASSUMED_CONTENTION = {
+    "cpu": Contention(launch_ms=0.5, lost_ms_per_mib=0.6),
+    "cuda": Contention(launch_ms=0.03, lost_share=0.1),
+}
+
+
+class Network(NamedTuple):
+    link: Link | None  # None: communication is free
+    contention: Contention
+    world_size: int
+
+    @property
+    def idle(self) -> bool:
+        return self.link is None or self.world_size == 1
+
+    @property
+    def launch_ms(self) -> float:
+        return 0.0 if self.idle else self.contention.launch_ms
+
+    def times_ms(self, kind: str, nbytes: Floats | float) -> Floats:
+        if self.link is None:
+            return np.zeros_like(nbytes, np.float64)
+        return self.link.times_ms(kind, nbytes, self.world_size)
+
+
+class Replay(NamedTuple):
+    """For each bucket, in ms since backward began."""
+
+    ready: Floats
+    end: Floats
+
+
+def replay(work_ms: Floats, nbytes: Floats, network: Network) -> Replay:
+    """`work_ms` is when each bucket would be full if nothing else used the device.
+
+    Collectives run one at a time, in order. While one runs, compute goes on at a reduced speed.
+    """
+    if network.idle:
+        return Replay(work_ms, work_ms)
+    contention = network.contention
+    alone = network.times_ms("all_reduce", nbytes)
+    queued = np.maximum(alone - contention.queued_ms, alone * _LEAST_SPEED)
+    sent_mib = nbytes * bus_factor("all_reduce", network.world_size) / MIB
+    lost = contention.lost_ms_per_mib * sent_mib + contention.lost_share * alone
+    speeds = np.maximum(1 - lost / np.maximum(alone, 1e-9), _LEAST_SPEED).tolist()
+    stretches = (np.diff(work_ms, prepend=0.0) + np.sign(np.arange(len(work_ms))) * network.launch_ms).tolist()
+
+    ready: list[float] = []
+    end: list[float] = []
+    now, running = 0.0, 0
+    for remaining, alone_ms, queued_ms in zip(stretches, alone.tolist(), queued.tolist(), strict=True):
+        while running < len(end) and (possible := (end[running] - now) * speeds[running]) <= remaining:
+            now, remaining, running = end[running], remaining - possible, running + 1
+        now += remaining / speeds[running] if running < len(end) else remaining
+        ready.append(now)
+        end.append(max(now + alone_ms, end[-1] + queued_ms) if end else now + alone_ms)
+    return Replay(np.array(ready), np.array(end))
+
+
+def copied_out_ms(replayed: Replay, nbytes: Floats, ms_per_byte: float) -> float:
+    """When backward returns. DDP waits for each bucket in turn, and copies it out before the next."""
+    still_to_copy = np.cumsum(nbytes[::-1])[::-1] * ms_per_byte
+    return float(np.max(np.maximum(replayed.end, replayed.ready[-1]) + still_to_copy))

@@ -1,0 +1,44 @@
+"""Throughput against the number of ranks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from dplab.core.link import Link
+from dplab.core.timeline import Timeline
+from dplab.simulate.simulator import Predictor
+
+WORLD_SIZES = tuple(2**power for power in range(11))
+LINKS = (
+    Link.two_level(within="nvlink-h100", between="infiniband-400g"),
+    "ethernet-100g",
+    "ethernet-25g",
+    "ethernet-10g",
+    "ethernet-1g",
+)
+
+
+def scaling_table(
+    run: Timeline, links: Iterable[Link | str] = LINKS, world_sizes: Iterable[int] = WORLD_SIZES, **changes: Any
+) -> pd.DataFrame:
+    """Predicted step time, throughput and efficiency for each link and world size, at the run's batch per rank."""
+    predictor = Predictor(run)
+    world_sizes = list(world_sizes)
+    rows = []
+    for given in [links] if isinstance(links, Link | str) else links:
+        settings = predictor.settings(link=given, **changes)
+        assert settings.link
+        alone_ms = predictor.step_ms(settings, 1)
+        for ranks in world_sizes:
+            step_ms = predictor.step_ms(settings, ranks)
+            rows.append({
+                "link": str(settings.link),
+                "world_size": ranks,
+                "step_ms": step_ms,
+                "samples_per_s": predictor.samples(settings) * ranks / step_ms * 1e3,
+                "efficiency": alone_ms / step_ms,
+                "extrapolated": bool(predictor.extrapolation(settings, ranks)),
+                "source": "predicted",
+            })  # fmt: skip
+    return pd.DataFrame(rows)

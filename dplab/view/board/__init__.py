@@ -1,0 +1,1 @@
+"""The dashboard: controls, what feeds it, and what it paints."""

@@ -1,0 +1,146 @@
+"""A real JupyterLab on loopback, in a real Chromium. The benchmarks use it too."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = os.environ.get("DPLAB_CHROMIUM") or next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+_QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+          "--disable-component-update", "--disable-sync"]  # fmt: skip
+_SETTINGS = {
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+}
+
+
+def write_notebook(path, *cells):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(notebook, path)
+    return path
+
+
+@contextlib.contextmanager
+def chromium(width=1280, height=1000):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET)
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.set_default_timeout(90_000)
+        yield page
+        browser.close()
+
+
+@contextlib.contextmanager
+def jupyterlab(folder, theme="JupyterLab Light", command=(sys.executable, "-m", "jupyterlab")):
+    """Yields the server's address and token."""
+    with tempfile.TemporaryDirectory() as home:
+        for name, settings in (_SETTINGS | {"@jupyterlab/apputils-extension/themes": {"theme": theme}}).items():
+            file = Path(home, "settings", f"{name}.jupyterlab-settings")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(settings))
+        token = secrets.token_hex(16)
+        places = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
+        environment = os.environ | dict.fromkeys(places, home)
+        environment |= {"JUPYTERLAB_SETTINGS_DIR": f"{home}/settings", "JUPYTER_TOKEN": token}
+        options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.expose_app_in_browser=True",
+                   "--LabApp.extension_manager=readonly", "--log-level=ERROR"]  # fmt: skip
+        server = subprocess.Popen([*command, *options], cwd=folder, env=environment)
+        try:
+            while not (announced := [f for f in Path(home).glob("jpserver-*.json") if f.stat().st_size]):
+                assert server.poll() is None, "JupyterLab did not start"
+                time.sleep(0.1)
+            yield json.loads(announced[0].read_text())["url"], token
+        finally:
+            server.terminate()
+            server.wait(30)
+
+
+class Notebook:
+    def __init__(self, page, server, name=None):
+        self.page = page
+        url, token = server
+        page.goto(f"{url}{f'lab/tree/{name}' if name else ''}?token={token}")
+        self.wait_until_idle()
+        self.command("application:toggle-left-area")
+
+    def command(self, name):
+        self.page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
+
+    def wait_until_idle(self):
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+
+    def run_all(self, timeout_s=240):
+        self.command("notebook:run-all-cells")
+        self.page.wait_for_function(
+            r"""() => document.querySelector('[data-mime-type="application/vnd.jupyter.stderr"] .ansi-red-fg')
+                || [...document.querySelectorAll('.jp-CodeCell .jp-InputPrompt')].every(p => /\d/.test(p.textContent))""",
+            timeout=timeout_s * 1000,
+            polling=250,
+        )
+
+    def errors(self):
+        return [text for text in self.page.locator(".jp-OutputArea-output").all_inner_texts() if "Traceback" in text]
+
+
+class Board:
+    """The first dashboard on the page."""
+
+    def __init__(self, page):
+        self.page = page
+        self.root = page.locator(".dplab").first
+        self.chart = self.root.locator(".js-plotly-plot").first
+
+    def heading(self):
+        return self.chart.locator(".annotation-text").first.text_content()
+
+    def wait_for(self, *words):
+        """Until the chart's heading holds all `words`."""
+        self.page.wait_for_function(
+            """words => { const text = document.querySelector('.dplab .js-plotly-plot .annotation-text')?.textContent;
+                          return text && words.every(word => text.includes(word)) }""",
+            arg=list(words),
+            polling=50,
+        )
+
+    def bars(self, trace):
+        """The painted bars of a trace, found by its name."""
+        index = self.chart.evaluate(
+            "(chart, name) => [...chart.querySelectorAll('.trace.bars')].findIndex(g => g.__data__[0].trace.name === name)",
+            trace,
+        )
+        return self.chart.locator(".trace.bars").nth(index).locator(".point path")
+
+    def drag(self, share, steps=8):
+        """Move the slider's handle to `share` of its track, and keep holding it."""
+        handle = self.root.locator(".noUi-handle")
+        handle.scroll_into_view_if_needed()
+        grip, track = handle.bounding_box(), self.root.locator(".noUi-base").bounding_box()
+        y = grip["y"] + grip["height"] / 2
+        self.page.mouse.move(grip["x"] + grip["width"] / 2, y)
+        self.page.mouse.down()
+        self.page.mouse.move(track["x"] + share * track["width"], y, steps=steps)
+
+    def press(self, name):
+        self.root.get_by_role("button", name=name, exact=True).click()
+
+    def click(self, element):
+        element.scroll_into_view_if_needed()
+        box = element.bounding_box()
+        self.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=3)
+        self.page.wait_for_timeout(200)  # Plotly takes a click for the point that it has found under the mouse
+        self.page.mouse.down()
+        self.page.mouse.up()
