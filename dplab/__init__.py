@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from dplab.core.timeline import Timeline as Timeline
     from dplab.core.workload import Workload as Workload
     from dplab.simulate.estimate import estimate as estimate
+    from dplab.simulate.scaling import scaling_table as scaling_table
     from dplab.simulate.simulator import predict as predict
     from dplab.view.board.dashboard import dashboard as dashboard
     from dplab.view.gantt import gantt as gantt
     from dplab.view.scaling import scaling as scaling
-    from dplab.simulate.scaling import scaling_table as scaling_table
 
 # Names load on first use, so that a training node needs neither Plotly nor Jupyter.
 _HOMES = {

@@ -97,7 +97,7 @@ def _where(position: Position) -> str:
             "call": "in the called function",
             "idle": "between commands",
         }.get(position.phase, f"in the {position.phase}")
-    step = f"step {position.step}" if position.step >= 0 else f"warm-up step {position.step}"
+    step = f"step {position.step}" if position.step >= 0 else "a warm-up step"
     if position.phase == "backward":
         launched = f"after launching bucket {position.buckets - 1}" if position.buckets else "before any bucket"
         return f"in backward of {step}, {launched}"

@@ -137,7 +137,9 @@ class Turn:
     def calibrate(self) -> Link:
         hardware = self.crew.hardware
         if hardware.world_size == 1:
-            raise ValueError("One rank has no link to measure; use Lab(world_size=2), or a preset or nccl-tests output.")
+            raise ValueError(
+                "One rank has no link to measure; use Lab(world_size=2), or a preset or nccl-tests output."
+            )
         curve, contention = self.ask(messages.Calibrate(), Settings.timeout_s)[0]
         self.crew.calibration = Link.from_curve(
             curve,

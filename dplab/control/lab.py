@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from dplab import workloads
 from dplab.control import tuner
 from dplab.control.comparison import FEWEST_ROUNDS
-from dplab.control.tuning import Tuning
 from dplab.control.crew import BACKGROUND, Crew, Turn, clear_the_way
 from dplab.control.parcels import pack, pack_workload
 from dplab.control.placement import Placement
+from dplab.control.tuning import Tuning
 from dplab.core import checks, messages
 from dplab.core.link import Link
 from dplab.core.settings import Settings

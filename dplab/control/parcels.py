@@ -1,16 +1,28 @@
 """Packing the user's code and objects for the ranks."""
 
 import io
+import marshal
 import sys
 from dataclasses import fields
 from pathlib import Path
+from types import CodeType, SimpleNamespace
 
 import cloudpickle
 
 from dplab import workloads
-from dplab.core import checks
 from dplab.core.messages import Parcel
 from dplab.core.workload import Workload
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: object) -> object:
+        # cloudpickle drops the code's file name, which a traceback needs to point into the cell.
+        if isinstance(thing, CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
+_PICKLING = SimpleNamespace(__name__=__name__, Pickler=_Pickler)
 
 
 def pack_workload(workload: Workload | str) -> Parcel | str:
@@ -32,7 +44,7 @@ def pack(thing: object, what: str) -> Parcel:
     # torch.save keeps views of one storage together, and lets a rank load CUDA tensors onto the CPU.
     pickled = io.BytesIO()
     try:
-        torch.save(thing, pickled, pickle_module=cloudpickle, pickle_protocol=5)
+        torch.save(thing, pickled, pickle_module=_PICKLING, pickle_protocol=5)
     except Exception as error:
         raise TypeError(
             f"{what} cannot be sent to the ranks: {error}. It refers, perhaps through a global, to something "

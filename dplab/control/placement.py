@@ -1,6 +1,7 @@
 """Which rank runs where, and over which backend."""
 
 import os
+import sys
 from dataclasses import dataclass
 
 import psutil
@@ -31,6 +32,8 @@ class Placement:
     backend: str | None
 
     def __post_init__(self) -> None:
+        if sys.platform != "linux":
+            raise OSError("A Lab needs Linux. Saved runs, traces and predictions work without one.")
         if self.world_size is not None:
             ranks = checks.whole_number("world_size", self.world_size, least=1, most=MAX_RANKS)
             object.__setattr__(self, "world_size", ranks)

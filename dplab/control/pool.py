@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from dplab.control import blame, placement
 from dplab.control.process import Events, Gone, Printed, WorkerProcess
 from dplab.core import messages
-from dplab.core.board import Board, Position
+from dplab.core.board import Board, Position, nameless_file
 from dplab.core.facts import Hardware
 
 Listener = Callable[[int, Any], None]
@@ -33,7 +33,7 @@ class Pool:
         self._owner = os.getpid()
         self._events: Events = queue.SimpleQueue()
         self._board = Board()
-        self._store = os.fdopen(os.memfd_create("dplab-store"), "rb", buffering=0)
+        self._store = nameless_file()
         self._stopping = False
         self._give_up_at = float("inf")
         self._answers: dict[int, Any] = {}
@@ -64,7 +64,7 @@ class Pool:
 
             machine = self.ask(messages.Survey(), _SLOWEST_IMPORT_S, count)[0]
             seats = self._wanted.seats(machine.gpus)
-            bar.total += len(seats) - len(self.workers)
+            bar.total = len(seats) + len(self.workers)
             self._grow(len(seats))
             names = self._ask_each([pickle.dumps(seat) for seat in seats], _SLOWEST_IMPORT_S, count)
         first = seats[0]

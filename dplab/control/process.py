@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import psutil
 
+from dplab.core.board import nameless_file
+
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
 _LONGEST_LINE = 2**16
@@ -40,7 +42,7 @@ class WorkerProcess:
         self.rank = rank
         self._events = events
         self._pipe, far_end = Pipe()
-        self._stack = os.fdopen(os.memfd_create("dplab-stack"), "r+b", buffering=0)
+        self._stack = nameless_file()
         watched, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb", buffering=0)
         fds = (far_end.fileno(), self._stack.fileno(), *shared_fds)

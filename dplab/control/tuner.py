@@ -67,7 +67,9 @@ def tune(
     )
     winners = [index for index, arm in enumerate(arms) if arm.gain.low > 0 and arm.gain.share > _EQUAL]
     best = max(winners, key=lambda index: arms[index].gain.share, default=0)
-    return Tuning(arms, arms[best], predictor.floor_ms(), _good_caps(by_cap), _advice(predictor, default), runs[best][-1])
+    return Tuning(
+        arms, arms[best], predictor.floor_ms(), _good_caps(by_cap), _advice(predictor, default), runs[best][-1]
+    )
 
 
 def _measure(turn: Turn, settings: Settings) -> Timeline:

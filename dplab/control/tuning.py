@@ -63,7 +63,9 @@ class Tuning:
             verdict = f"Use DistributedDataParallel(model, {call}): {format_ms(best.measured_ms)} a step against "
             verdict += f"{format_ms(default.measured_ms)}, a gain of {best.gain} at {CONFIDENCE:.0%} confidence."
         low, high = map(format_number, self.good_caps_mb)
-        caps = f"uniform caps from {low} to {high} MiB are equally good" if low != high else f"the best cap is {low} MiB"
+        caps = (
+            f"uniform caps from {low} to {high} MiB are equally good" if low != high else f"the best cap is {low} MiB"
+        )
         predicted = f"Predicted: {caps}, and with no communication the step would take {format_ms(self.floor_ms)}."
         return [verdict, predicted, *filter(None, [self.advice]), f"Steps were {self.timeline.source}."]
 

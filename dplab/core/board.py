@@ -6,7 +6,8 @@ It lets them agree on the last step, and shows where each rank is, without a mes
 import fcntl
 import mmap
 import os
-from typing import NamedTuple
+import tempfile
+from typing import BinaryIO, NamedTuple
 
 MAX_RANKS = 64
 PHASES = ("start-up", "loading", "model factory", "wrapping", "report", "data", "forward", "backward",
@@ -30,13 +31,16 @@ class Position(NamedTuple):
     buckets: int
 
 
+def nameless_file() -> BinaryIO:
+    """Memory that is shared by its descriptor, and gone when the last process closes it."""
+    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
+
+
 class Board:
     def __init__(self, fd: int | None = None) -> None:
-        if fd is None:
-            fd = os.memfd_create("dplab-board")
-            os.ftruncate(fd, _BYTES)
-        self.file = os.fdopen(fd, "r+b", buffering=0)
-        self._cells = memoryview(mmap.mmap(fd, _BYTES)).cast("d")
+        self.file = nameless_file() if fd is None else os.fdopen(fd, "r+b", buffering=0)
+        self.file.truncate(_BYTES)
+        self._cells = memoryview(mmap.mmap(self.file.fileno(), _BYTES)).cast("d")
 
     def reset(self) -> None:
         self._cells.cast("B")[:] = bytes(_BYTES)

@@ -34,7 +34,9 @@ class Hardware(msgspec.Struct, frozen=True):
 
     def describe(self) -> str:
         sharing = "sharing" if self.shared_gpu else "on"
-        return f"{plural(self.world_size, 'rank')} {sharing} {self.device_name}" + (self.backend and f", {self.backend}")
+        return f"{plural(self.world_size, 'rank')} {sharing} {self.device_name}" + (
+            self.backend and f", {self.backend}"
+        )
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):

@@ -88,9 +88,7 @@ class Link:
         hops = 2 * (world_size - 1 if algorithm == "ring" else math.ceil(math.log2(world_size)))
         gbps = max(size / ms for size, ms in curve[-2:]) * bus_factor("all_reduce", world_size) * 8e-6
         latency_us = empty_ms * 1e3 / hops
-        return cls(
-            gbps=gbps, latency_us=latency_us, algorithm=algorithm, curve=curve, curve_ranks=world_size, **about
-        )
+        return cls(gbps=gbps, latency_us=latency_us, algorithm=algorithm, curve=curve, curve_ranks=world_size, **about)
 
     def all_reduce_ms(self, nbytes: float, world_size: int) -> float:
         checks.amount("nbytes", nbytes, "bytes", zero=True)

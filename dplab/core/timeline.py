@@ -118,10 +118,9 @@ class Timeline:
     @property
     def headline(self) -> str:
         numbers, count = self.medians, len(self.step_numbers)
-        return (
-            f"{f'Median of {count:,} steps' if count > 1 else 'Step'}: {format_ms(numbers['step_ms'])}, communication "
-            f"{format_ms(numbers['comm_ms'])}, exposed {format_ms(numbers['exposed_ms'])}, overlap {numbers['overlap']:.0%}."
-        )
+        step, comm, exposed = (format_ms(numbers[name]) for name in ("step_ms", "comm_ms", "exposed_ms"))
+        what = f"Median of {count:,} steps" if count > 1 else "Step"
+        return f"{what}: {step}, communication {comm}, exposed {exposed}, overlap {numbers['overlap']:.0%}."
 
     def __repr__(self) -> str:
         title = f"{self.label} ({plural(len(self.facts.buckets), 'bucket')})"

@@ -37,7 +37,9 @@ class _Sheet:
         self._parts: list[Table] = []
         self._names: dict[str, int] = {}
 
-    def add(self, kind: str, start: ArrayLike, end: ArrayLike, names: list[str] | None = None, **rest: ArrayLike) -> None:
+    def add(
+        self, kind: str, start: ArrayLike, end: ArrayLike, names: list[str] | None = None, **rest: ArrayLike
+    ) -> None:
         codes = [self._names.setdefault(name, len(self._names)) for name in names or [kind]]
         rows = np.zeros((len(self._ranks), len(codes)), SPAN_ROW)
         columns = {"rank": self._ranks, "kind": KIND[kind], "name": codes, "start_ms": start, "end_ms": end}
@@ -51,7 +53,9 @@ class _Sheet:
         return Tables(steps, spans[np.lexsort((spans["start_ms"], spans["rank"]))], tuple(self._names))
 
 
-def draw_step(one: Round, settings: Settings, ranks: list[int], leads_ms: Floats, step_ms: float, samples: int) -> Tables:
+def draw_step(
+    one: Round, settings: Settings, ranks: list[int], leads_ms: Floats, step_ms: float, samples: int
+) -> Tables:
     """`leads_ms[r]` is how much shorter rank r's data, forward and backward are than the slowest rank's."""
     rounds = settings.rounds
     # Where the measured step was shorter than the sum of its parts, forward gives way.

@@ -17,6 +17,7 @@ from dplab.core.units import format_ms, format_number
 from dplab.core.workload import Workload
 from dplab.simulate.drawing import Round, draw_step
 from dplab.simulate.replay import Replay, copied_out_ms
+from dplab.worker import torch_private
 from dplab.worker.batches import Batches
 from dplab.worker.model import build_module, describe, trainable
 from dplab.worker.step import scalar_loss
@@ -104,8 +105,10 @@ def _count(given: Workload | str) -> _Count:
         ready[index] = counter.get_total_flops() - forward
 
     try:
-        with meta, counter:
-            hooks = [p.register_post_accumulate_grad_hook(partial(on_gradient, i)) for i, p in enumerate(named.values())]
+        with meta, torch_private.shapes_only(), counter:
+            hooks = [
+                p.register_post_accumulate_grad_hook(partial(on_gradient, i)) for i, p in enumerate(named.values())
+            ]
             loss = scalar_loss(workload.loss(module, batch))
             forward = counter.get_total_flops()
             loss.backward()

@@ -101,7 +101,9 @@ def _steady(run: Timeline) -> Tables:
     if not len(steady) or not facts.gradient_shares:
         raise ValueError("This run has no step on DDP's final buckets; measure again without warmup=0.")
     first = steady.min()
-    return Tables(tables.steps[tables.steps["step"] >= first], tables.spans[tables.spans["step"] >= first], tables.names)
+    return Tables(
+        tables.steps[tables.steps["step"] >= first], tables.spans[tables.spans["step"] >= first], tables.names
+    )
 
 
 def _bucket_ready_ms(tables: Tables, ranks: int, buckets: int) -> Floats:
@@ -164,7 +166,7 @@ def _fitted_link(facts: Facts, tables: Tables) -> Link:
     collectives: Table = tables.spans[is_kind(tables.spans, *COLLECTIVES)]
     transfer_ms = collectives["end_ms"] - metrics.transfer_starts(collectives)
     nbytes = facts.bucket_bytes()
-    largest = np.argsort(nbytes)[-32:].tolist() + [len(nbytes) - 1]
+    largest = [*np.argsort(nbytes)[-32:].tolist(), len(nbytes) - 1]
     rates = [nbytes[b] / max(float(np.median(transfer_ms[collectives["bucket"] == b])), 1e-6) for b in largest]
     # gloo runs two at once, which share the link: then only their sum shows its rate.
     all_ms = metrics.per_rank_step(tables)["transfer_ms"].sum()

@@ -35,7 +35,9 @@ def bucket_details(run: Timeline, first: int, last: int, *, expanded: bool) -> s
     inside = [run.facts.parameters[index] for bucket in run.facts.buckets[first : last + 1] for index in bucket]
     rows = [(p.title, " × ".join(map(str, p.shape)), p.dtype, format_bytes(p.nbytes)) for p in inside]
     name = f"Bucket {first}" if first == last else f"Buckets {first} to {last}"
-    title = f"{name}: {format_bytes(sum(run.facts.bucket_bytes()[first : last + 1]))} in {plural(len(inside), 'tensor')}"
+    title = (
+        f"{name}: {format_bytes(sum(run.facts.bucket_bytes()[first : last + 1]))} in {plural(len(inside), 'tensor')}"
+    )
     listing = table(("parameter, in order of arrival", "shape", "dtype", "size"), rows)
     return f"<details{' open' if expanded else ''}><summary>{title}</summary>{listing}</details>"
 

@@ -22,7 +22,7 @@ def scaling(
     counted = bool(table["samples_per_s"].any())
     throughput = table["samples_per_s"] if counted else table["world_size"] / table["step_ms"] * 1e3
     unit = "samples/s" if counted else "batches/s"
-    traces = []
+    traces: list[go.Scatter] = []
     for (link, rows), colour, symbol in zip(table.groupby("link", sort=False), cycle(style.SERIES), cycle(_SYMBOLS)):
         common = {
             "x": rows["world_size"],
@@ -37,12 +37,19 @@ def scaling(
         traces += [
             go.Scatter(y=throughput[rows.index], hovertemplate=f"{hover}%{{y:,.0f}} {unit}", **common),
             go.Scatter(
-                y=rows["efficiency"], hovertemplate=hover + "%{y:.0%}", xaxis="x2", yaxis="y2", showlegend=False, **common
+                y=rows["efficiency"],
+                hovertemplate=hover + "%{y:.0%}",
+                xaxis="x2",
+                yaxis="y2",
+                showlegend=False,
+                **common,
             ),
         ]
     ranks = {"type": "log", "tickvals": sorted(set(table["world_size"]))}
     label = f"{run.facts.workload}: {run.settings.changed(**changes).describe()}"
-    heading = f"<b>{style.plain(label)}</b><br>predicted, for ranks as fast as {style.plain(run.facts.hardware.device_name)}"
+    heading = (
+        f"<b>{style.plain(label)}</b><br>predicted, for ranks as fast as {style.plain(run.facts.hardware.device_name)}"
+    )
     if table["extrapolated"].any():
         heading += "; open markers extrapolate a link that was measured on other ranks or sizes"
     return go.Figure(

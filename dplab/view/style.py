@@ -24,7 +24,12 @@ def layout(**own: Any) -> dict[str, Any]:
         "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
         "hoverlabel": {"align": "left", "bgcolor": "white", "bordercolor": INK, "font": {"color": "black"}},
         "hovermode": "closest",
-        "modebar": {"bgcolor": CLEAR, "color": INK, "activecolor": BLUE, "remove": ["select", "lasso", "autoscale", "zoomin", "zoomout"]},
+        "modebar": {
+            "bgcolor": CLEAR,
+            "color": INK,
+            "activecolor": BLUE,
+            "remove": ["select", "lasso", "autoscale", "zoomin", "zoomout"],
+        },
     } | own
 
 

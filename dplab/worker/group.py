@@ -33,7 +33,7 @@ class TimedGroup(dist.ProcessGroup):
     """Hands each collective to the real group, unchanged. torch's C++ calls these methods by name."""
 
     def __init__(self, real: dist.ProcessGroup, probe: Probe) -> None:
-        super().__init__(real.rank(), real.size())  # type: ignore[call-arg, arg-type]
+        super().__init__(real.rank(), real.size())  # type: ignore[call-arg]
         self._real = real
         self._probe = probe
 

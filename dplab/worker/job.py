@@ -5,7 +5,7 @@ import torch
 from dplab.core.errors import Refusal
 from dplab.core.workload import Workload
 from dplab.worker.batches import Batches
-from dplab.worker.model import build_module, seed_everything, trainable
+from dplab.worker.model import build_module, describe, seed_everything, trainable
 
 
 class Job:
@@ -16,6 +16,7 @@ class Job:
         self.device = device
         seed_everything(seed)
         self.module = build_module(workload).to(device)
+        self.description = describe(self.module, workload.name)
         self.named = trainable(self.module)
         self.parameters = list(self.named.values())
         self.elements = sum(parameter.numel() for parameter in self.parameters)

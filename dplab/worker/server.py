@@ -18,7 +18,6 @@ from dplab.core.board import Board
 from dplab.core.errors import Refusal
 from dplab.worker.calibration import calibrate
 from dplab.worker.job import Job
-from dplab.worker.model import describe
 from dplab.worker.seat import Seat, take_seat
 from dplab.worker.strategies.ddp import TAKES_CAP_LISTS
 from dplab.worker.training import train
@@ -94,7 +93,7 @@ class Server:
         seat.row.enter("model factory")
         self._job = Job(workload, command.seed, seat.rank, seat.world_size, seat.device)
         seat.row.enter("idle")
-        return describe(self._job.module, workload.name)
+        return self._job.description
 
 
 def _failure(error: BaseException) -> messages.Failed:

@@ -1,8 +1,10 @@
 """Every use of a private name of torch. tests/test_private_names.py fails when one of them changes."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -26,6 +28,11 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
 
 def sparse_nbytes(tensor: torch.Tensor) -> int:
     return tensor._values().nbytes + tensor._indices().nbytes
+
+
+def shapes_only() -> AbstractContextManager[Any]:
+    """Libraries skip their checks of values on fake tensors, and not on plain meta tensors."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 class _LoggerWithoutStatistics:

@@ -36,6 +36,8 @@ def train(seat: Seat, job: Job, settings: Settings, send: Callable[[object], Non
                 send(stamps)
 
     link = settings.link and EmulatedLane(seat, settings.link)
+    # A sparse bucket can be read only after a backward has filled it.
+    layout_step = settings.settling_steps - 1 + any(parameter.sparse for parameter in job.description.parameters)
     for done in range(warmup + settings.steps):
         if not seat.board.may_start(done):
             break
@@ -51,6 +53,7 @@ def train(seat: Seat, job: Job, settings: Settings, send: Callable[[object], Non
         if done == settings.settling_steps - 1:
             probe.enter("rebuild")
             strategy.settle()
+        if done == layout_step:
             # On every rank, so that none starts the next step late.
             send(_layout(job, strategy))
         probe.end_step(seat.memory.read())

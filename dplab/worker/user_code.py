@@ -45,10 +45,9 @@ class UserCode:
     def note_imports(self) -> None:
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute():
-                if not file.startswith(_INSTALLED):
-                    self._versions[name] = (file, _modified(file))
+            file = str(getattr(sys.modules[name], "__dict__", {}).get("__file__"))
+            if file.startswith(os.sep) and file.endswith(".py") and not file.startswith(_INSTALLED):
+                self._versions[name] = (file, _modified(file))
 
 
 def _modified(file: str) -> int | None:

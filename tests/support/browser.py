@@ -71,7 +71,9 @@ class Notebook:
     def __init__(self, page, server, name=None):
         self.page = page
         url, token = server
-        page.goto(f"{url}{f'lab/tree/{name}' if name else ''}?token={token}")
+        # A new workspace has no other notebook open.
+        place = f"lab/workspaces/{secrets.token_hex(4)}/tree/{name}" if name else ""
+        page.goto(f"{url}{place}?token={token}")
         self.wait_until_idle()
         self.command("application:toggle-left-area")
 
@@ -87,7 +89,8 @@ class Notebook:
         self.command("notebook:run-all-cells")
         self.page.wait_for_function(
             r"""() => document.querySelector('[data-mime-type="application/vnd.jupyter.stderr"] .ansi-red-fg')
-                || [...document.querySelectorAll('.jp-CodeCell .jp-InputPrompt')].every(p => /\d/.test(p.textContent))""",
+                || [...document.querySelectorAll('.jp-CodeCell .jp-InputPrompt')]
+                    .every(p => /\d/.test(p.textContent))""",
             timeout=timeout_s * 1000,
             polling=250,
         )
@@ -119,7 +122,8 @@ class Board:
     def bars(self, trace):
         """The painted bars of a trace, found by its name."""
         index = self.chart.evaluate(
-            "(chart, name) => [...chart.querySelectorAll('.trace.bars')].findIndex(g => g.__data__[0].trace.name === name)",
+            """(chart, name) => [...chart.querySelectorAll('.trace.bars')]
+                   .findIndex(group => group.__data__[0].trace.name === name)""",
             trace,
         )
         return self.chart.locator(".trace.bars").nth(index).locator(".point path")

@@ -46,9 +46,7 @@ def row(children: Sequence[w.Widget]) -> w.HBox:
 class Controls:
     """Holds the request as the truth; the widgets only edit it. `live` is False for a saved run."""
 
-    def __init__(
-        self, request: Request, workloads: Mapping[str, Any], ranks: Sequence[int], *, live: bool
-    ) -> None:
+    def __init__(self, request: Request, workloads: Mapping[str, Any], ranks: Sequence[int], *, live: bool) -> None:
         self.request = request
         self.problem = ""
         self.on_change: Callable[[bool], None] = lambda dragging: None

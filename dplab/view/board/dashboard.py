@@ -111,9 +111,9 @@ class Dashboard(w.VBox):
                 raise error
             stream, request = self.stream, self.controls.request
             have = sum(point.request == request for point in self.feed.points())
-            if not stream or (have >= steps and not stream.is_tuning):
-                if settled and (timeline := self.timeline) and (not stream or len(timeline.step_numbers) >= steps):
-                    return timeline
+            timeline = self.timeline if settled and (not stream or have >= steps) else None
+            if timeline and (not stream or (len(timeline.step_numbers) >= steps and not stream.is_tuning)):
+                return timeline
             if stream and not stream.running and settled and not self.error:
                 raise RuntimeError(f"The dashboard has fewer than {steps} steps, and is not running. {stream.status}")
             if time.monotonic() > deadline:

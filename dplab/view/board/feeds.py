@@ -61,8 +61,10 @@ class LiveFeed:
 
     def timeline(self, request: Request) -> Timeline | None:
         entries = [entry for entry in self._entries() if entry.request == request]
-        latest = entries[-1].collector if entries else None
-        return latest and latest.timeline([entry.stamps for entry in entries if entry.collector is latest])
+        if not entries:
+            return None
+        latest = entries[-1].collector
+        return latest.timeline([entry.stamps for entry in entries if entry.collector is latest])
 
 
 class SavedFeed:

@@ -12,6 +12,8 @@ class LiveFigure(go.FigureWidget):
     # As a trait of the class: anywidget would otherwise keep every instance alive, to watch the file.
     _esm = traitlets.Unicode(str(go.FigureWidget._esm)).tag(sync=True)
 
+    _config: dict[str, Any]
+
     def __init__(self, figure: dict[str, Any], on_painted: Callable[[], None]) -> None:
         super().__init__(figure)
         self._config = self._config | {"displaylogo": False, "responsive": True}
@@ -46,7 +48,7 @@ class LiveFigure(go.FigureWidget):
 
     def busy_for_s(self, patience_s: float) -> float:
         """How much longer to wait for the browser to paint the last frame. Its answer may never come."""
-        if self._painted_id >= self._last_trace_edit_id:
+        if self._painted_id >= self._last_trace_edit_id or not self.has_been_shown:
             return 0.0
         return max(self._sent_at + patience_s - time.monotonic(), 0.0)
 

@@ -46,7 +46,9 @@ def tiles(run: Timeline, predicted_ms: float | None, pinned: Timeline | None) ->
             details.append(f"peak memory {format_bytes(numbers['peak_bytes'])}")
         lines.append(", ".join(details))
         if predicted_ms:
-            lines.append(f"prediction was {format_ms(predicted_ms)}, off by {predicted_ms / numbers['step_ms'] - 1:+.1%}")
+            lines.append(
+                f"prediction was {format_ms(predicted_ms)}, off by {predicted_ms / numbers['step_ms'] - 1:+.1%}"
+            )
     boxes = "".join(f'<div class="dplab-tile">{name}<b>{value}</b></div>' for name, value in shown.items())
     source = f'<div class="dplab-source">{"<br>".join(map(_text, lines))}</div>'
     return f'<div class="dplab-tiles{" dplab-predicted" * predicted}">{boxes}{source}</div>'

@@ -2,7 +2,6 @@
 
 import inspect
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,11 +28,13 @@ class TorchDDP:
             options["broadcast_buffers"] = options.pop("forward_sync_buffers", True)
         self.model = DistributedDataParallel(module, process_group=group, init_sync=not in_step, **options)
         if settings.gradient_dtype:
-            self.model.register_comm_hook(group, _COMPRESSION_HOOKS[settings.gradient_dtype])
+            hook = _COMPRESSION_HOOKS[settings.gradient_dtype]
+            # Under its own name DDP refuses the bf16 hook without NCCL, although gloo can reduce bf16.
+            self.model.register_comm_hook(group, lambda state, bucket: hook(state, bucket))
         torch_private.stop_logger_synchronising(self.model)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        return self.model.no_sync()  # type: ignore[no-any-return]
+        return self.model.no_sync()
 
     def settle(self) -> None:
         torch_private.rebuild_buckets(self.model)

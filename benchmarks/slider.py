@@ -1,0 +1,109 @@
+"""From the slider to the painted chart, in JupyterLab in Chromium."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+from support.browser import Board, Notebook, chromium, jupyterlab, write_notebook
+
+import dplab
+from benchmarks.harness import bare_step_ms, compared, interleaved, timed
+
+ROUNDS = 10
+# Moves a slider as its handle would, then resolves after the first frame that shows `words` under another heading.
+MOVE = """([slider, chart, exponent, words]) => new Promise(resolve => {
+  const heading = () => document.querySelectorAll('.js-plotly-plot')[chart].querySelector('.annotation-text').textContent;
+  const label = () => heading().split(' · ')[0], before = label(), start = performance.now();
+  const watch = new MutationObserver(() => {
+    if (label() === before || !heading().includes(words)) return;
+    watch.disconnect();
+    requestAnimationFrame(() => setTimeout(() => resolve(performance.now() - start)));
+  });
+  watch.observe(document.querySelectorAll('.js-plotly-plot')[chart], {subtree: true, childList: true});
+  document.querySelectorAll('.noUi-target')[slider].noUiSlider.set(exponent);
+})"""
+BARE_WIDGET = """
+import ipywidgets as w, numpy as np, plotly.graph_objects as go
+count = sum(len(trace.x) for trace in board.figure.data)
+figure = go.FigureWidget(go.Bar(orientation="h", y=np.arange(count) % 4), {"annotations": [{"text": "0"}], "height": 260})
+def redraw(change):
+    x, base = np.random.rand(2, count).astype("float32")
+    figure.plotly_update({"x": [x], "base": [base]}, {"annotations[0].text": str(change.new)}, 0)
+slider = w.FloatLogSlider(min=-2, max=2, step=0.01)
+slider.observe(redraw, "value")
+w.VBox([slider, figure])
+"""
+THOUSAND = """
+from torch import nn
+import torch
+deep = dplab.Workload(lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(500))),
+                      lambda rank, index: torch.ones(4096, 512), lambda model, batch: model(batch).mean())
+run = dplab.predict(dplab.estimate(deep, step_ms=200), world_size=1024, link="infiniband-400g", bucket_cap_mb=1)
+"""
+
+
+def torchrun(*arguments, ranks=2):
+    """In a network namespace of its own, since torchrun's store listens on every interface."""
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    subprocess.run([*private, *launch, *arguments], check=True, capture_output=True, env=environment)
+
+
+def profile_and_analyse(cap, ranks):
+    from hta.trace_analysis import TraceAnalysis  # imported once, as in a notebook
+
+    with tempfile.TemporaryDirectory() as folder:
+        torchrun("-m", "benchmarks.profiled_job", "gpt", str(cap), folder, ranks=ranks)
+        TraceAnalysis(trace_dir=folder)  # its analyses raise on gloo, so the peer is only charged for loading
+
+
+def run():
+    with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as server, chromium(height=1300) as page:
+        exponents = itertools.cycle((0.3, 0.9, 0.1, 0.6))
+
+        def move(slider, chart, words, rest_s):
+            time.sleep(rest_s)
+            return page.evaluate(MOVE, [slider, chart, next(exponents) + 0.05 * slider, words])
+
+        start = "import dplab\nlab = dplab.Lab()\n"
+        write_notebook(f"{folder}/live.ipynb", start + "board = dplab.dashboard(lab, 'gpt', link=None)\nboard")
+        Notebook(page, server, "live.ipynb").run_all()
+        board = Board(page)
+        board.wait_for("measured")
+        rests = itertools.cycle((0.5, 0.57, 0.64))  # so that releases fall at different points of a step
+
+        def release():
+            board.press("Run")
+            page.get_by_text("Running.").wait_for()
+            times = sorted(move(0, 0, "measured", next(rests)) for _ in range(3))
+            board.press("Pause")
+            time.sleep(1)
+            return times[1]
+
+        with dplab.Lab() as lab:
+            arms = {"dplab": release, "bare": partial(bare_step_ms, lab, "gpt", 3, bucket_cap_mb=4)}
+            times = interleaved(arms | {"peer": timed(profile_and_analyse, 4, lab.world_size)}, ROUNDS // 2)
+        what = "Slider release to painted measured chart, gpt"
+        yield compared(what, times["dplab"], "3 bare steps + 150 ms", [3 * ms + 150 for ms in times["bare"]], "1")
+        yield compared(what, times["dplab"], "torchrun + profiler + HTA", times["peer"], "0.05")
+
+        for name, source in (
+            ("gpt", "run = dplab.Lab().run('gpt', bucket_cap_mb=3)"),
+            ("1,000 tensors, 1,024 ranks", THOUSAND),
+        ):
+            notebook = f"{len(name)}.ipynb"
+            saved = f"import dplab\n{source}\nboard = dplab.dashboard(run)\nboard.wait()\nboard"
+            write_notebook(f"{folder}/{notebook}", saved, BARE_WIDGET)
+            Notebook(page, server, notebook).run_all()
+            page.wait_for_function("document.querySelectorAll('.js-plotly-plot .annotation-text').length >= 3")
+            arms = {"dplab": partial(move, 0, 0, "predicted", 0.15), "bare": partial(move, 1, 2, "", 0.15)}
+            arms["dplab"]()
+            times = interleaved(arms, 3 * ROUNDS)
+            yield compared(
+                f"Drag to painted prediction, {name}", times["dplab"], "bare FigureWidget", times["bare"], "1.5"
+            )

@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import dplab
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("browser"):
+        from support.browser import CHROMIUM
+
+        if not CHROMIUM:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH, or DPLAB_CHROMIUM")
+
+
+@pytest.fixture(scope="session")
+def lab():
+    with dplab.Lab(2, "cpu") as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def lab3():
+    with dplab.Lab(3, "cpu") as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def lab1():
+    with dplab.Lab(1, "cpu") as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def gpt_run(lab):
+    return lab.run("gpt-tiny", steps=4, bucket_cap_mb=2, link=dplab.Link(gbps=1.5))
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not (folder := os.environ.get("DPLAB_SAMPLES")):
+        pytest.skip("set DPLAB_SAMPLES to the folder of public traces and nccl-tests output")
+    return Path(folder)

@@ -1,0 +1,65 @@
+"""Stock DDP with nothing of dplab's around it, to run on a lab's ranks through `lab.call`."""
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+
+def trainer(workload, rank, device, **options):
+    """The wrapped model, and a function that takes one step."""
+    torch.manual_seed(0)
+    model = DistributedDataParallel(workload.model().to(device), **options)
+    optimizer = (workload.optimizer or torch.optim.AdamW)(list(model.parameters()))
+    indices = iter(range(10**9))
+
+    def step():
+        batch = workload.data(rank, next(indices))
+        batch = [part.to(device) for part in batch]
+        workload.loss(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, step
+
+
+def layout(workload, rank, device, **options):
+    """The names in each bucket, as a communication hook sees them."""
+    model, step = trainer(workload, rank, device, **options)
+    names = {id(parameter): name for name, parameter in model.module.named_parameters()}
+    seen = []
+
+    def hook(state, bucket):
+        seen.append([names[id(parameter)] for parameter in bucket.parameters()])
+        return allreduce_hook(None, bucket)
+
+    model.register_comm_hook(None, hook)
+    for _ in range(4):
+        seen.clear()
+        step()
+    return seen
+
+
+def weights(workload, rank, device, steps, **options):
+    model, step = trainer(workload, rank, device, **options)
+    for _ in range(steps):
+        step()
+    return {name: tensor.cpu() for name, tensor in model.module.state_dict().items()}
+
+
+def profiled_collectives(workload, rank, device, **options):
+    """(kind, bytes) of each collective in a steady step, according to torch.profiler."""
+    _, step = trainer(workload, rank, device, **options)
+    for _ in range(3):
+        step()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step()
+    return gloo_events(profile)
+
+
+def gloo_events(profile):
+    sizes = {"float": 4, "int": 4, "long int": 8, "c10::BFloat16": 2, "c10::Half": 2}
+    events = [event for event in profile.profiler.kineto_results.events() if event.name().startswith("gloo:")]
+    return sorted(
+        (event.name().removeprefix("gloo:"), torch.Size(event.shapes()[0]).numel() * sizes[event.dtypes()[0]])
+        for event in events
+    )

@@ -1,0 +1,36 @@
+"""Timelines written by hand."""
+
+import dplab
+from dplab.core.facts import Facts, Hardware, Parameter
+from dplab.core.tables import COLLECTIVES, RankStep, Span, Tables
+
+
+def by_hand(*ranks, length=200.0):
+    """Each rank is a list of (kind, start, end)."""
+    steps = []
+    for rank, rows in enumerate(ranks):
+        order = iter(range(len(rows)))
+        spans = [Span(kind, kind, a, b, order=next(order) if kind in COLLECTIVES else -1) for kind, a, b in rows]
+        steps.append(RankStep(rank, 0, 0.0, length, spans))
+    facts = Facts(workload="by hand", hardware=Hardware(len(ranks), "cpu", "gloo"), settings=dplab.Settings())
+    return dplab.Timeline(facts, Tables.of(steps))
+
+
+def one_rank(sizes, backward_ms=100.0, forward_ms=50.0, optimizer_ms=10.0):
+    """A run in which gradients of these bytes arrive evenly, last first, into one bucket."""
+    count, end = len(sizes), forward_ms + backward_ms
+    facts = Facts(
+        workload="by hand",
+        hardware=Hardware(1, "cuda", "nccl"),
+        settings=dplab.Settings(bucket_cap_mb=2**20),
+        parameters=tuple(Parameter(f"p{i}", (size // 4,), "float32", size) for i, size in enumerate(sizes)),
+        buckets=(tuple(reversed(range(count))),),
+        gradient_shares=tuple((count - i) / count for i in range(count)),
+    )
+    spans = [
+        Span("forward", "forward", 0, forward_ms),
+        Span("backward", "backward", forward_ms, end),
+        *(Span(kind, "bucket 0", end, end, sum(sizes), 0, 0) for kind in ("queued", "all_reduce")),
+        Span("optimizer", "optimizer", end, end + optimizer_ms),
+    ]
+    return dplab.Timeline(facts, Tables.of([RankStep(0, 0, 0.0, end + optimizer_ms, spans, samples=8)]))

@@ -1,0 +1,139 @@
+"""`pytest -m gpu`. These need neither Plotly nor Jupyter."""
+
+import statistics
+import time
+
+import pytest
+import torch
+from support import bare, models
+
+import dplab
+
+pytestmark = pytest.mark.gpu
+
+PLACEMENTS = {
+    "one rank, NCCL": {"world_size": 1},
+    "two ranks, gloo": {"world_size": 2, "backend": "gloo"},
+    "two ranks, NCCL": {"world_size": 2, "backend": "nccl"},  # by way of NCCL_HOSTID, on one GPU
+    "every GPU": {},
+}
+SPIN_CYCLES = 40_000_000
+
+
+@pytest.fixture(scope="module", params=PLACEMENTS)
+def gpu_lab(request):
+    if request.param == "every GPU" and torch.cuda.device_count() < 3:
+        pytest.skip("the other placements already use every GPU")
+    torch.zeros(1, device="cuda")  # CUDA in use in the kernel must not matter
+    with dplab.Lab(device="cuda", **PLACEMENTS[request.param]) as lab:
+        yield lab
+
+
+def needs_own_gpu(lab):
+    if lab.crew.hardware.shared_gpu or lab.backend != "nccl":
+        pytest.skip("needs NCCL and a GPU for each rank")
+
+
+def spinning(cycles=SPIN_CYCLES):
+    def loss(model, batch):
+        torch.cuda._sleep(cycles)
+        return models.mse(model, batch)
+
+    return models.wide(loss=loss)
+
+
+@pytest.mark.parametrize("link", [None, dplab.Link(gbps=1)], ids=str)
+@pytest.mark.parametrize("cap", [None, 0.5])
+def test_weights_equal_bare_ddps(gpu_lab, cap, link):
+    workload = spinning()  # the host runs ahead, as it must for a missing wait to show
+    gpu_lab.run(workload, steps=6, warmup=2, bucket_cap_mb=cap, link=link)
+    expected = gpu_lab.call(lambda *seat: bare.weights(workload, *seat, 8, bucket_cap_mb=cap))[0]
+    torch.testing.assert_close(gpu_lab.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_losses_and_buffers(gpu_lab):
+    run = gpu_lab.run(models.tied(), steps=3, warmup=0, accumulate=2)
+    assert run.losses == pytest.approx(models.train_alone(models.tied(), gpu_lab.world_size, 3, 2)[1], rel=1e-3)
+    assert "broadcast" in set(gpu_lab.run(models.with_batch_norm(), autocast="fp16").spans["kind"])
+
+
+def test_a_kernel_of_known_length(gpu_lab):
+    needs_own_gpu(gpu_lab)
+
+    def spin_ms(rank, device):
+        times = []
+        for _ in range(5):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            torch.cuda._sleep(SPIN_CYCLES)
+            torch.cuda.synchronize()
+            times.append((time.perf_counter() - start) * 1e3)
+        return statistics.median(times)
+
+    short, long = (gpu_lab.run(spinning(n * SPIN_CYCLES)).summary() for n in (1, 2))
+    assert long["forward_ms"] - short["forward_ms"] == pytest.approx(gpu_lab.call(spin_ms)[0], rel=0.05)
+    assert long["backward_ms"] < short["forward_ms"] / 2
+
+
+def test_spans_against_the_profilers_kernels(gpu_lab):
+    if gpu_lab.backend != "nccl" or gpu_lab.world_size == 1:
+        pytest.skip("needs NCCL kernels")
+
+    def start(rank, device):
+        torch.dplab_test_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        torch.dplab_test_profile.start()
+
+    def all_reduce_kernels_ms(rank, device):
+        torch.dplab_test_profile.stop()
+        kernels = [e for e in torch.dplab_test_profile.events() if e.name.startswith("nccl") and "AllReduce" in e.name]
+        return [e.time_range.elapsed_us() / 1e3 for e in sorted(kernels, key=lambda e: e.time_range.start)]
+
+    gpu_lab.call(start)
+    spans = gpu_lab.run("gpt2", steps=3, bucket_cap_mb=100).spans.query("rank == 0 and kind == 'all_reduce'")
+    kernels = gpu_lab.call(all_reduce_kernels_ms)[0][-len(spans) :]
+    # A span also holds the kernel's wait for free multiprocessors, which the profiler leaves out.
+    ours = list(spans["end_ms"] - spans["start_ms"])
+    assert all(span >= kernel - 0.01 for span, kernel in zip(ours, kernels, strict=True))
+    assert sum(ours) == pytest.approx(sum(kernels), rel=0.1, abs=0.3 * len(ours))
+
+
+def test_the_host_is_never_synchronised_in_a_step(gpu_lab):
+    needs_own_gpu(gpu_lab)
+    queued = []
+
+    def loss(model, batch):
+        # The event after the last step's long kernel is still ahead, unless something waited for the GPU.
+        if len(queued) >= 4:
+            assert not queued[-1].query(), "the host waited for the previous step"
+        torch.cuda._sleep(5 * SPIN_CYCLES)
+        queued.append(torch.cuda.Event())
+        queued[-1].record()
+        return models.mse(model, batch)
+
+    assert len(gpu_lab.run(models.small(loss=loss), steps=6).losses) == 6
+
+
+def test_clocks_are_aligned_and_memory_is_the_allocators(gpu_lab):
+    run = gpu_lab.run(spinning(), bucket_cap_mb=0.5)
+    ready = run.spans.query("kind == 'queued'").groupby(["step", "order"])["start_ms"].max()
+    ends = run.spans.query("kind == 'all_reduce'").groupby(["step", "order"])["end_ms"].min()
+    assert (ends >= ready - 2 * run.facts.clock_error_ms - 0.01).all()
+    assert 5 * run.buckets["nbytes"].sum() <= run.summary()["peak_bytes"] < 2**29
+
+
+def test_the_emulated_link_and_calibration(gpu_lab):
+    if gpu_lab.world_size == 1:
+        pytest.skip("one rank has no link")
+    link = dplab.Link(gbps=0.2)
+    run = gpu_lab.run(models.wide(), bucket_cap_mb=25, link=link, steps=3)
+    expected_ms = link.all_reduce_ms(run.buckets["nbytes"].sum(), gpu_lab.world_size)
+    assert run.summary()["transfer_ms"] == pytest.approx(expected_ms, rel=0.05)
+    assert run.summary()["step_ms"] > expected_ms
+    curve = gpu_lab.calibrate().curve
+    assert curve[-1][1] > curve[0][1] > 0
+
+
+def test_out_of_memory_leaves_a_working_lab(gpu_lab):
+    with pytest.raises(dplab.WorkerError, match="ran out of memory"):
+        gpu_lab.run(models.small(loss=lambda model, batch: torch.empty(2**40, device="cuda")))
+    assert gpu_lab.run(models.small(), steps=1).losses
