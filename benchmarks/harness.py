@@ -1,5 +1,6 @@
 """Interleaving, ratios, and a kernel-shaped link."""
 
+import itertools
 import pickle
 import random
 import statistics
@@ -80,7 +81,7 @@ def bare_step_ms(lab, workload, steps=10, around=None, **options):
             marks = run(step)
         if cuda:
             torch.cuda.synchronize()
-        return [a.elapsed_time(b) if cuda else (b - a) * 1e3 for a, b in zip(marks, marks[1:], strict=False)]
+        return [a.elapsed_time(b) if cuda else (b - a) * 1e3 for a, b in itertools.pairwise(marks)]
 
     return statistics.median(map(statistics.mean, zip(*lab.call(measure), strict=True)))
 

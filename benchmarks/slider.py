@@ -1,6 +1,7 @@
 """From the slider to the painted chart, in JupyterLab in Chromium."""
 
 import itertools
+import logging
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import tempfile
 import time
 from functools import partial
 
+from hta.trace_analysis import TraceAnalysis
 from support.browser import Board, Notebook, chromium, jupyterlab, write_notebook
 
 import dplab
@@ -16,20 +18,22 @@ from benchmarks.harness import bare_step_ms, compared, interleaved, timed
 ROUNDS = 10
 # Moves a slider as its handle would, then resolves after the first frame that shows `words` under another heading.
 MOVE = """([slider, chart, exponent, words]) => new Promise(resolve => {
-  const heading = () => document.querySelectorAll('.js-plotly-plot')[chart].querySelector('.annotation-text').textContent;
+  const plot = document.querySelectorAll('.js-plotly-plot')[chart];
+  const heading = () => plot.querySelector('.annotation-text').textContent;
   const label = () => heading().split(' · ')[0], before = label(), start = performance.now();
   const watch = new MutationObserver(() => {
     if (label() === before || !heading().includes(words)) return;
     watch.disconnect();
     requestAnimationFrame(() => setTimeout(() => resolve(performance.now() - start)));
   });
-  watch.observe(document.querySelectorAll('.js-plotly-plot')[chart], {subtree: true, childList: true});
+  watch.observe(plot, {subtree: true, childList: true});
   document.querySelectorAll('.noUi-target')[slider].noUiSlider.set(exponent);
 })"""
 BARE_WIDGET = """
 import ipywidgets as w, numpy as np, plotly.graph_objects as go
 count = sum(len(trace.x) for trace in board.figure.data)
-figure = go.FigureWidget(go.Bar(orientation="h", y=np.arange(count) % 4), {"annotations": [{"text": "0"}], "height": 260})
+layout = {"annotations": [{"text": "0"}], "height": 260}
+figure = go.FigureWidget(go.Bar(orientation="h", y=np.arange(count) % 4), layout)
 def redraw(change):
     x, base = np.random.rand(2, count).astype("float32")
     figure.plotly_update({"x": [x], "base": [base]}, {"annotations[0].text": str(change.new)}, 0)
@@ -55,14 +59,13 @@ def torchrun(*arguments, ranks=2):
 
 
 def profile_and_analyse(cap, ranks):
-    from hta.trace_analysis import TraceAnalysis  # imported once, as in a notebook
-
     with tempfile.TemporaryDirectory() as folder:
         torchrun("-m", "benchmarks.profiled_job", "gpt", str(cap), folder, ranks=ranks)
         TraceAnalysis(trace_dir=folder)  # its analyses raise on gloo, so the peer is only charged for loading
 
 
 def run():
+    logging.disable(logging.WARNING)  # HTA reports each file
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as server, chromium(height=1300) as page:
         exponents = itertools.cycle((0.3, 0.9, 0.1, 0.6))
 
@@ -87,7 +90,7 @@ def run():
 
         with dplab.Lab() as lab:
             arms = {"dplab": release, "bare": partial(bare_step_ms, lab, "gpt", 3, bucket_cap_mb=4)}
-            times = interleaved(arms | {"peer": timed(profile_and_analyse, 4, lab.world_size)}, ROUNDS // 2)
+            times = interleaved(arms | {"peer": timed(profile_and_analyse, 4, lab.world_size)}, ROUNDS - 2)
         what = "Slider release to painted measured chart, gpt"
         yield compared(what, times["dplab"], "3 bare steps + 150 ms", [3 * ms + 150 for ms in times["bare"]], "1")
         yield compared(what, times["dplab"], "torchrun + profiler + HTA", times["peer"], "0.05")

@@ -1,5 +1,7 @@
 """The CUDA path's ordering rules, on a CPU, against a model of streams and events."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.cuda_model import Gpu, Race
@@ -34,7 +36,8 @@ def enqueue_step(gpu, probe, number):
     futures = []
     for bucket in buckets:
         gpu.kernel(5, bucket)
-        futures.append(probe.collective("all_reduce", [bucket], lambda bucket=bucket: gpu.all_reduce(bucket, 8)))
+        launch = partial(gpu.all_reduce, bucket, 8)
+        futures.append(probe.collective("all_reduce", [bucket], 16, launch, gradients=True).get_future())
     for bucket, future in zip(buckets, futures, strict=True):
         future.wait()
         gpu.kernel(1, bucket)

@@ -50,6 +50,8 @@ def test_a_fast_drag_runs_only_the_newest_cap_and_no_frame_is_mislabelled(lab, o
     for heading, buckets, _ in frames:
         assert buckets == expected[re.search(r"ddp, (.*?)</b>", heading)[1]]
     assert "measured" in drawn(board)[0]
+    assert board.timeline.facts.buckets == lab.run(models.wide(), steps=1, bucket_cap_mb=1).facts.buckets
+    board.run()
     assert "prediction was" in board.painter.tiles.value
     assert lab.pids == pids
 

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 @pytest.mark.parametrize(
     ("owner", "names"),
     [
-        (dist.Reducer, "_rebuild_buckets _get_zeros_like_grad_buckets"),
+        (dist.Reducer, "_rebuild_buckets _push_all_rebuilt_params _get_zeros_like_grad_buckets"),
         (dist.Logger, "set_runtime_stats_and_log"),
-        (DistributedDataParallel, "_remove_autograd_hooks"),
+        (DistributedDataParallel, "_remove_autograd_hooks _build_params_for_reducer"),
         (torch.Tensor, "_values _indices"),
         (
             go.FigureWidget(),

@@ -11,7 +11,7 @@ from dplab.core.board import Position
 from dplab.core.errors import WorkerError, WorkloadError
 from dplab.core.messages import Failed
 
-_STEP_PHASES = ("report", "data", "forward", "backward", "clip", "optimizer", "rebuild")
+_STEP_PHASES = ("report", "data", "forward", "backward", "sync", "clip", "optimizer", "rebuild")
 _FRAME = re.compile(r'^( *)File "(.+)", line (\d+),? in (.+)\n(?!\1  )', re.MULTILINE)
 _LESS_MEMORY = "Use a smaller batch (with accumulate= to make up for it), a smaller model, or fewer ranks."
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from dplab.core.facts import Facts
-from dplab.core.messages import Buckets
+from dplab.core.messages import Buckets, Held
 from dplab.core.stamps import Stamps, gradient_shares, to_rank_step
 from dplab.core.tables import Tables
 from dplab.core.timeline import Timeline
@@ -24,12 +24,26 @@ class Collector:
         self.facts = facts
         self.steps: deque[Sequence[Stamps]] = deque(maxlen=window)
         self._partial: defaultdict[int, dict[int, Stamps]] = defaultdict(dict)
+        self._held: dict[int, Held] = {}
         self._shares: deque[list[float]] = deque(maxlen=_GRADIENT_SAMPLES_KEPT)
+
+    def inherit(self, earlier: "Collector") -> tuple[int, ...]:
+        """Go on from steps of the same model under another cap. Returns the order of its gradients if that
+        can spare DDP its first, provisional step."""
+        facts, settings = earlier.facts, self.facts.settings
+        plain = settings.rebuilds_buckets and settings.settling_steps == 1 and not settings.compile
+        uniform = len({(parameter.dtype, parameter.sparse) for parameter in facts.parameters}) == 1
+        if not (earlier.steps and plain and uniform and not facts.parameters[0].sparse):
+            return ()
+        self._shares, self._held = earlier._shares.copy(), earlier._held
+        return tuple(index for bucket in facts.buckets for index in bucket)
 
     def take(self, rank: int, message: object) -> bool:
         """Whether this message completed a step."""
         if isinstance(message, Buckets):
             self.facts = msgspec.structs.replace(self.facts, buckets=message.members)
+        if isinstance(message, Held):
+            self._held[rank] = message
         if not isinstance(message, Stamps):
             return False
         if message.gradients:
@@ -53,6 +67,8 @@ class Collector:
         facts = msgspec.structs.replace(
             self.facts,
             gradient_shares=tuple(np.median(shares, axis=0).tolist()) if shares else (),
+            memory=tuple(held.memory for _, held in sorted(self._held.items())),
+            moments=max((held.moments for held in self._held.values()), default=0),
             clock_error_ms=max(stamps.clock_error_s for stamps in every) * 1e3,
             notes=(*self.facts.notes, *self._caveats(every)),
         )

@@ -129,7 +129,7 @@ class Turn:
     def build(self, workload: messages.Parcel | str, settings: Settings, builder: object = None) -> None:
         crew = self.crew
         crew.model = crew.builder = None
-        models = self.ask(messages.Build(workload, settings.seed), settings.timeout_s)
+        models = self.ask(messages.Build(workload, settings), settings.timeout_s)
         if error := blame.different_models([model.signature for model in models]):
             raise error
         crew.model, crew.builder = models[0], builder
@@ -164,16 +164,17 @@ class Turn:
         )
         return Collector(facts, window)
 
-    def train(self, collector: Collector, on_step: Callable[[], object] = lambda: None) -> None:
-        """Train under the collector's settings."""
+    def train(self, collector: Collector, on_step: Callable[[], object] = lambda: None, after: Collector | None = None) -> None:
+        """Train under the collector's settings; `after` steps that differ only in their cap, with no warm-up."""
 
         def on_message(rank: int, message: object) -> None:
             if collector.take(rank, message):
                 on_step()
 
         settings = collector.facts.settings
+        order = collector.inherit(after) if after else ()
         try:
-            self.ask(messages.Train(settings), settings.timeout_s, on_message)
+            self.ask(messages.Train(settings.changed(warmup=0) if order else settings, order), settings.timeout_s, on_message)
         except WorkerError as error:
             error.timeline = collector.timeline()
             raise

@@ -69,6 +69,7 @@ class Stream:
         self._serials = itertools.count()
         self.is_tuning = False
         self._has_turn = False
+        self._latest: Collector | None = None
         self._identity = object()
         self._thread: threading.Thread | None = None
         BACKGROUND.add(self)
@@ -158,14 +159,16 @@ class Stream:
 
     def _train(self, turn: Turn, request: Request) -> None:
         # A new bucket size only wraps the same model again, unless someone else has built one since.
-        if (builder := (self._identity, request.workload)) != turn.crew.builder:
-            self._say("Building the model…")
-            turn.build(request.parcel, request.settings, builder)
         settings = request.settings
+        builder = (self._identity, request.context if settings.can_change_buckets else object())
+        if builder != turn.crew.builder:
+            self._say("Building the model…")
+            self._latest = None
+            turn.build(request.parcel, settings, builder)
         collector = turn.collector(settings.changed(steps=_ENDLESS, warmup=settings.settling_steps), RECENT_STEPS)
 
         def on_step() -> None:
-            stamps = collector.steps[-1]
+            self._latest, stamps = collector, collector.steps[-1]
             step_ms = 1e3 * sum(own.phases[-1][1] - own.phases[0][1] for own in stamps) / len(stamps)
             with self.changed:
                 self.history.append(Entry(next(self._serials), request, collector, stamps, step_ms))
@@ -174,7 +177,7 @@ class Stream:
                     self.pause(f"Paused after {minutes} min without a touch, to free the hardware. Press Run to go on.")
                 self._say("Running." if self.running and request == self.request else self.status)
 
-        turn.train(collector, on_step)
+        turn.train(collector, on_step, after=self._latest)
 
     def _tune(self, turn: Turn, request: Request) -> None:
         self._say("Tuning: profiling…")

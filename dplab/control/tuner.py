@@ -34,6 +34,8 @@ def tune(
     candidates: Sequence[Settings] | None = None,
 ) -> Tuning:
     default = base.changed(bucket_cap_mb=None)
+    if base.strategy != "ddp":
+        raise ValueError(f"tune finds arguments for DistributedDataParallel; leave strategy={base.strategy!r} out.")
     if turn.crew.hardware.world_size == 1:
         raise ValueError("One rank does not communicate; tune on a Lab of two or more, or use dplab.predict.")
     if not turn.crew.calibration and not base.link:

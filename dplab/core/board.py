@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 MAX_RANKS = 64
 PHASES = ("start-up", "loading", "model factory", "wrapping", "report", "data", "forward", "backward",
-          "clip", "optimizer", "rebuild", "call", "calibration", "idle")  # fmt: skip
+          "sync", "clip", "optimizer", "rebuild", "call", "calibration", "idle")  # fmt: skip
 _PHASE = {name: code for code, name in enumerate(PHASES)}
 
 _STOP, _GRANTED = 0, 1
@@ -80,9 +80,11 @@ class Row:
         cells[_BUCKETS] = 0
         cells[_MOVES] += 1
 
-    def launch(self, is_bucket: bool) -> None:
+    def launch(self) -> None:
         self._cells[_LAUNCHED] += 1
-        self._cells[_BUCKETS] += is_bucket
+
+    def count_bucket(self) -> None:
+        self._cells[_BUCKETS] += 1
 
     def pulse(self) -> None:
         """Show life during a wait that is meant to be long."""

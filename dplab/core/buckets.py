@@ -18,8 +18,10 @@ def limits(settings: Settings) -> list[int]:
 
 
 def layout(parameters: Sequence[Parameter], ready_order: Sequence[int], settings: Settings) -> Layout:
-    """DDP's steady buckets in launch order, as indices into `parameters`."""
-    if settings.rebuilds_buckets:
+    """The steady buckets in launch order, as indices into `parameters`."""
+    if settings.strategy == "bucketed":
+        return tuple(cut(parameters, range(len(parameters))[::-1], limits(settings)))
+    if settings.rebuilds_buckets or settings.strategy == "horovod-style":
         return tuple(cut(parameters, ready_order, limits(settings)))
     return tuple(sorted(cut(parameters, range(len(parameters)), limits(settings)), reverse=True))
 

@@ -5,6 +5,7 @@ import math
 import msgspec
 
 from dplab.core.link import Link
+from dplab.core.memory import Memory, padded_bytes
 from dplab.core.settings import Settings
 from dplab.core.units import plural
 
@@ -18,6 +19,7 @@ class Parameter(msgspec.Struct, frozen=True, array_like=True):
     nbytes: int
     aliases: tuple[str, ...] = ()
     sparse: bool = False
+    block: int = -1  # the one that FSDP gathers it with; -1 is the root
 
     @property
     def title(self) -> str:
@@ -51,6 +53,8 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     gradient_shares: tuple[float, ...] = ()
     # The real link, if the lab had been calibrated.
     calibration: Link | None = None
+    memory: tuple[Memory, ...] = ()  # by rank
+    moments: int = 2  # tensors that the optimizer keeps for each weight
     clock_error_ms: float = 0.0
     notes: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()  # of a prediction; unlike notes, not passed on to the next one
@@ -65,6 +69,8 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
 
     def sent_bytes(self, parameter: Parameter) -> int:
         """The size of its gradient in a collective."""
+        if self.settings.strategy in ("zero2", "zero3"):
+            return padded_bytes(parameter, self.hardware.world_size)
         return 2 * math.prod(parameter.shape) if self.settings.gradient_dtype else parameter.nbytes
 
     def bucket_bytes(self) -> list[int]:

@@ -99,6 +99,8 @@ class Link:
         sizes = np.asarray(nbytes, np.float64)
         if not self.within:
             return self._one_level_ms(kind, sizes, world_size)
+        if kind in ("gather", "scatter", "send", "recv") and world_size > self.ranks_per_node:
+            return self._one_level_ms(kind, sizes, world_size)
         # Each rank of a node carries its own slice across the network.
         local, nodes = min(world_size, self.ranks_per_node), math.ceil(world_size / self.ranks_per_node)
         return self.within.times_ms(kind, sizes, local) + self._one_level_ms(kind, sizes / local, nodes)
@@ -117,6 +119,8 @@ class Link:
     def _line_ms(self, kind: str, sizes: NDArray[np.float64], ranks: int) -> NDArray[np.float64]:
         passes = 2 if kind == "all_reduce" else 1
         hop_ms, wire_ms = self.latency_us / 1e3, sizes * 8 / (self.gbps * 1e6)
+        if kind in ("gather", "scatter", "send", "recv"):
+            return hop_ms * (sizes > 0) + bus_factor(kind, ranks) * wire_ms
         ring = passes * (ranks - 1) * hop_ms + bus_factor(kind, ranks) * wire_ms
         tree = passes * (math.ceil(math.log2(ranks)) * hop_ms + wire_ms)  # NCCL's double binary tree
         if self.algorithm == "ring" or kind in ("all_gather", "reduce_scatter"):
@@ -156,6 +160,8 @@ class Link:
 
 
 def bus_factor(kind: str, world_size: int) -> float:
-    """Bytes that the busiest rank sends for each byte of the tensor, as nccl-tests counts them."""
+    """Bytes on the busiest rank's link for each byte of the tensor, as nccl-tests counts them."""
+    if kind in ("gather", "scatter"):  # of one rank's part; the root's link carries all the others'
+        return world_size - 1
     share = (world_size - 1) / world_size
     return {"all_reduce": 2 * share, "all_gather": share, "reduce_scatter": share}.get(kind, float(share > 0))

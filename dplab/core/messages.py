@@ -1,11 +1,12 @@
 """What the kernel and a rank say to each other over their private pipe.
 
-A rank answers each command with one Done or Failed, and may send Buckets and Stamps before that.
+A rank answers each command with one Done or Failed, and may send Buckets, Held and Stamps before that.
 """
 
 from typing import Any, NamedTuple
 
 from dplab.core.facts import Parameter
+from dplab.core.memory import Memory
 from dplab.core.settings import Settings
 
 
@@ -42,7 +43,7 @@ class Build(NamedTuple):
     """Start from fresh weights. Answered with a Model."""
 
     workload: Parcel | str
-    seed: int
+    settings: Settings
 
 
 class Model(NamedTuple):
@@ -57,6 +58,8 @@ class Train(NamedTuple):
     """Go on training the model that was built, for `settings.steps` or until asked to stop."""
 
     settings: Settings
+    # The order in which an earlier Train saw the gradients arrive. With it, the first step is a steady one.
+    ready_order: tuple[int, ...] = ()
 
 
 class Calibrate(NamedTuple):
@@ -77,6 +80,11 @@ class Call(NamedTuple):
 
 class Buckets(NamedTuple):
     members: tuple[tuple[int, ...], ...]
+
+
+class Held(NamedTuple):
+    memory: Memory
+    moments: int
 
 
 class Done(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dplab.core.tables import COLLECTIVES, COMPUTE, Table, Tables, is_kind
+from dplab.core.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is_kind
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -65,16 +65,26 @@ def exposed(tables: Tables) -> Intervals:
     return union(intervals_of(tables, *COLLECTIVES), without=computing)
 
 
+def sent_bytes(tables: Tables, world_size: int) -> Floats:
+    """What each rank puts on its link, by the usual ring algorithms. Rank 0 is the root of a gather or scatter."""
+    spans = tables.spans[is_kind(tables.spans, *COLLECTIVES)]
+    share = (world_size - 1) / world_size
+    factors = {"all_reduce": (2 * share,) * 2, "gather": (1, 0), "scatter": (0, world_size - 1), "send": (1, 1), "recv": (0, 0)}
+    by_kind = np.array([factors.get(kind, (share, share)) for kind in KINDS], np.float64)
+    sent = spans["nbytes"] * by_kind[spans["kind"], (spans["rank"] == 0).astype(np.intp)]
+    return np.bincount(_step_rows(tables, spans), sent, len(tables.steps)).round()
+
+
 def per_rank_step(tables: Tables) -> dict[str, Floats]:
     """Each time metric, for every row of the table of steps."""
     rows = len(tables.steps)
-    comm = intervals_of(tables, *COLLECTIVES)
+    comm, blocked = intervals_of(tables, *COLLECTIVES), intervals_of(tables, "blocked")
     joined = transfer_starts(tables.spans[is_kind(tables.spans, *COLLECTIVES)])
     comm_ms = union(comm).total(rows)
     transfer_ms = union(Intervals(comm.row, joined, comm.end)).total(rows)
     return {
         "step_ms": tables.steps["end_ms"] - tables.steps["start_ms"],
-        **{f"{kind}_ms": intervals_of(tables, kind).total(rows) for kind in COMPUTE},
+        **{f"{kind}_ms": union(intervals_of(tables, kind), without=blocked).total(rows) for kind in COMPUTE},
         "comm_ms": comm_ms,
         "transfer_ms": transfer_ms,
         "peer_wait_ms": np.maximum(comm_ms - transfer_ms, 0.0),
@@ -83,7 +93,7 @@ def per_rank_step(tables: Tables) -> dict[str, Floats]:
 
 
 def per_step(tables: Tables, world_size: int) -> dict[str, Floats]:
-    """Each metric's mean over ranks, for every step; for memory, the largest rank's."""
+    """Each metric's mean over ranks, for every step; for bytes, the largest rank's."""
     _, firsts, counts = np.unique(tables.steps["step"], return_index=True, return_counts=True)
     columns = per_rank_step(tables) | {name: tables.steps[name] for name in ("loss", "samples")}
     means = {name: np.add.reduceat(column, firsts) / counts for name, column in columns.items()}
@@ -92,5 +102,6 @@ def per_step(tables: Tables, world_size: int) -> dict[str, Floats]:
     overlap = np.divide(hidden, means["comm_ms"], out=np.ones_like(hidden), where=means["comm_ms"] > 0)
     means["overlap"] = overlap.clip(0, 1)
     means["samples_per_s"] = means.pop("samples") * world_size / means["step_ms"] * 1e3
+    means["sent_bytes"] = np.maximum.reduceat(sent_bytes(tables, world_size), firsts)
     means["peak_bytes"] = np.maximum.reduceat(tables.steps["peak_bytes"], firsts).astype(np.float64)
     return means

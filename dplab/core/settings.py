@@ -7,18 +7,11 @@ from typing import Any
 from dplab.core import checks
 from dplab.core.link import Link
 from dplab.core.presets import as_link
+from dplab.core.strategies import ALIASES, DDP_OPTIONS, PARTICULAR, STRATEGIES, Traits
 from dplab.core.units import format_number
 
-STRATEGIES = ("ddp",)
+POWERSGD_START = 2  # torch's hook sends whole gradients in at least this many steps
 _HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
-_DDP_OPTIONS = (
-    "bucket_cap_mb",
-    "bucket_cap_mb_list",
-    "gradient_as_bucket_view",
-    "find_unused_parameters",
-    "static_graph",
-    "forward_sync_buffers",
-)
 _LARGEST_CAP_MB = 2**40  # torch keeps the cap in bytes, in an int64
 
 
@@ -41,6 +34,11 @@ class Settings:
     max_grad_norm: float | None = None
     autocast: str | None = None
     gradient_dtype: str | None = None
+    powersgd_rank: int | None = None
+    compile: str | None = None
+    all_reduce: str = "backend"
+    blocks: tuple[str, ...] | None = None
+    sync_batch_norm: bool = False
     link: Link | None = None
     timeout_s: float = 600.0
 
@@ -53,11 +51,39 @@ class Settings:
                 object.__setattr__(self, field.name, _CLEANERS[field.name](field.name, value))
         if self.bucket_cap_mb is not None and self.bucket_cap_mb_list is not None:
             raise ValueError("bucket_cap_mb_list would override bucket_cap_mb; pass only one of them.")
+        self._check_against_strategy()
         if self.static_graph and self.accumulate > 1 and self.no_sync:
             raise ValueError(
                 f"torch's static_graph fails under no_sync, which accumulate={self.accumulate} uses; "
                 "pass static_graph=False, or no_sync=False to all-reduce after every micro-batch."
             )
+
+    def _check_against_strategy(self) -> None:
+        for name in sorted(PARTICULAR - self.traits.own_settings):
+            if (value := getattr(self, name)) != getattr(Settings, name):
+                takers = ", ".join(other for other, traits in STRATEGIES.items() if name in traits.own_settings)
+                raise ValueError(f"{self.strategy} cannot honour {name}={value!r}; leave it out, or use: {takers}.")
+        if self.autocast == "fp16" and not self.traits.loss_scaling:
+            raise ValueError(f"{self.strategy} has no loss scaling here, which autocast='fp16' needs; use 'bf16'.")
+        if self.gradient_dtype and self.powersgd_rank:
+            raise ValueError("DDP takes one communication hook; pass gradient_dtype or powersgd_rank, not both.")
+        if self.sync_batch_norm and (self.powersgd_rank or self.all_reduce != "backend"):
+            raise ValueError(
+                "sync_batch_norm's collectives would race with those of PowerSGD, the ring or the tree; leave one out."
+            )
+
+    @property
+    def traits(self) -> Traits:
+        return STRATEGIES[self.strategy]
+
+    def under(self, strategy: str) -> "Settings":
+        """For another strategy, without the settings that it does not have."""
+        lacking = PARTICULAR - Settings(strategy=strategy).traits.own_settings
+        return replace(self, strategy=strategy, **{name: getattr(Settings, name) for name in lacking})
+
+    @property
+    def can_change_buckets(self) -> bool:
+        return "bucket_cap_mb" in self.traits.own_settings
 
     def changed(self, **changes: Any) -> "Settings":
         """A copy with users' keyword arguments applied. Either way of sizing buckets replaces the other."""
@@ -71,12 +97,13 @@ class Settings:
 
     @property
     def rebuilds_buckets(self) -> bool:
-        return self.static_graph or not self.find_unused_parameters
+        on_ddp = "static_graph" in self.traits.own_settings
+        return on_ddp and (self.static_graph or not self.find_unused_parameters)
 
     @property
     def settling_steps(self) -> int:
-        """The steps that DDP runs on provisional buckets, before it rebuilds them."""
-        return 2 if self.static_graph else 1
+        """The first steps, in which a strategy learns the order of the gradients and sends them differently."""
+        return 2 if self.static_graph or self.powersgd_rank or self.strategy == "deepspeed-3" else 1
 
     @property
     def warmup_steps(self) -> int:
@@ -89,7 +116,7 @@ class Settings:
 
     def ddp_kwargs(self) -> dict[str, Any]:
         """The arguments of DistributedDataParallel that differ from its defaults."""
-        values = {name: getattr(self, name) for name in _DDP_OPTIONS if getattr(self, name) != getattr(Settings, name)}
+        values = {name: getattr(self, name) for name in sorted(DDP_OPTIONS) if getattr(self, name) != getattr(Settings, name)}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def describe(self) -> str:
@@ -98,7 +125,7 @@ class Settings:
             shown = ", ".join(format_number(cap) for cap in self.bucket_cap_mb_list[:5])
             caps = f"caps {shown}{', …' if len(self.bucket_cap_mb_list) > 5 else ''} MiB"
         elif self.bucket_cap_mb is None:
-            caps = "default cap"
+            caps = "default cap" * self.can_change_buckets
         else:
             caps = f"cap {format_number(self.bucket_cap_mb)} MiB"
         extras = {
@@ -106,13 +133,17 @@ class Settings:
             "without no_sync": self.accumulate > 1 and not self.no_sync,
             f"{self.autocast} autocast": self.autocast,
             f"{self.gradient_dtype} gradients": self.gradient_dtype,
+            f"PowerSGD rank {self.powersgd_rank}": self.powersgd_rank,
+            "compiled": self.compile,
+            f"{self.all_reduce} all-reduce": self.all_reduce != "backend",
+            "synchronised BatchNorm": self.sync_batch_norm,
             "clipped": self.max_grad_norm,
             "bucket views": self.gradient_as_bucket_view,
             "find unused": self.find_unused_parameters,
             "static graph": self.static_graph,
             "no buffer sync": not self.forward_sync_buffers,
         }
-        return ", ".join([self.strategy, caps, *(text for text, on in extras.items() if on)])
+        return ", ".join(filter(None, [self.strategy, caps, *(text for text, on in extras.items() if on)]))
 
 
 def _cap(name: str, value: object) -> float:
@@ -134,17 +165,34 @@ def _half_precision(name: str, value: object) -> str:
     return _HALVES[checks.one_of(name, str(value).removeprefix("torch."), _HALVES)]
 
 
+def _compiler(name: str, value: object) -> str | None:
+    if isinstance(value, bool):
+        return "inductor" if value else None
+    return checks.one_of(f"{name} backend", value, ("inductor", "aot_eager", "eager"))
+
+
+def _block_names(name: str, value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(block, str | type) for block in listed):
+        raise TypeError(f"{name}={value!r} names no blocks; pass classes, class names or paths, as in ['GPT2Block'].")
+    return tuple(block if isinstance(block, str) else block.__name__ for block in listed)
+
+
 _CLEANERS: dict[str, Any] = {
     "steps": lambda name, value: checks.whole_number(name, value, least=1),
     "warmup": lambda name, value: checks.whole_number(name, value, least=0),
     "seed": lambda name, value: checks.whole_number(name, value, least=0),
-    "strategy": lambda name, value: checks.one_of(name, value, STRATEGIES),
+    "strategy": lambda name, value: ALIASES.get(checks.one_of(name, value, [*STRATEGIES, *ALIASES]), value),
     "bucket_cap_mb": _cap,
     "bucket_cap_mb_list": _caps,
     "accumulate": lambda name, value: checks.whole_number(name, value, least=1),
     "max_grad_norm": lambda name, value: checks.amount(name, value, "gradient-norm units"),
     "autocast": _half_precision,
     "gradient_dtype": _half_precision,
+    "powersgd_rank": lambda name, value: checks.whole_number(name, value, least=1),
+    "compile": _compiler,
+    "all_reduce": lambda name, value: checks.one_of(name, value, ("backend", "ring", "tree")),
+    "blocks": _block_names,
     "link": lambda name, value: as_link(value),
     "timeout_s": lambda name, value: checks.amount(name, value, "seconds"),
 }

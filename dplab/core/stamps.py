@@ -4,6 +4,7 @@ Ranks only take readings; the kernel turns them into spans, where that costs the
 """
 
 import heapq
+import itertools
 import math
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ class Stamps(NamedTuple):
 
     step: int  # negative during warm-up
     phases: list[tuple[str, float]]  # each lasts until the next; the last entry marks the step's end
-    # kind, index of its phase, bytes, whether it holds gradients, ready, start (None if unseen), end
-    collectives: list[tuple[str, int, int, bool, float, float | None, float]]
+    # kind, index of its phase, bytes, bucket, and the times: bucket full (only on a bucket's first
+    # collective), launched, started (None if unseen), ended
+    collectives: list[tuple[str, int, int, int, float | None, float, float | None, float]]
     blocked: list[tuple[float, float]]
     gradients: list[float | None] | None  # for each parameter, on sampled steps
     loss: float
@@ -32,8 +34,12 @@ class Stamps(NamedTuple):
 _NAMES = {
     ("broadcast", "forward"): "buffers",
     ("broadcast", "rebuild"): "bucket rebuild",
-    ("all_reduce", "backward"): "unused-parameter map",
+    ("broadcast", "optimizer"): "weights",
+    ("scatter", "optimizer"): "weights",
+    ("all_reduce", "clip"): "gradient norm",
 }
+# The kind and name of a phase's span, where they are not the phase's own name.
+_PHASE_SPANS = {"sync": ("copy_out", "copy"), "clip": ("optimizer", "clip"), "report": None, "rebuild": None}
 
 
 def to_rank_step(rank: int, stamps: Stamps, origin_s: float) -> RankStep:
@@ -41,31 +47,31 @@ def to_rank_step(rank: int, stamps: Stamps, origin_s: float) -> RankStep:
         return (seconds - origin_s) * 1e3
 
     spans = []
-    last_ready: dict[int, float] = {}
+    last_full: dict[int, float] = {}
     last_end: dict[int, float] = {}
-    buckets_launched: dict[int, int] = {}
     # gloo hands collectives, in order, to the first of its threads that is free.
     threads_free = [-math.inf] * GLOO_THREADS
-    for order, (kind, phase, nbytes, gradients, ready, start, end) in enumerate(stamps.collectives):
+    for order, (kind, phase, nbytes, bucket, full, ready, start, end) in enumerate(stamps.collectives):
         free = heapq.heapreplace(threads_free, end)
         start = min(max(ready, free) if start is None else start, end)
-        name, bucket = _NAMES.get((kind, stamps.phases[phase][0]), kind), -1
-        if gradients:
-            number = buckets_launched[phase] = buckets_launched.get(phase, -1) + 1
-            name, bucket = (f"provisional bucket {number}", -1) if stamps.provisional else (f"bucket {number}", number)
-            last_ready[phase] = ready
-            spans.append(Span("queued", name, ms(min(ready, start)), ms(start), nbytes, bucket, order))
+        name = _NAMES.get((kind, stamps.phases[phase][0]), kind)
+        if bucket >= 0:
+            name, bucket = (f"provisional bucket {bucket}", -1) if stamps.provisional else (f"bucket {bucket}", bucket)
+        if full is not None:
+            if kind == "all_reduce":
+                last_full[phase] = full
+            spans.append(Span("queued", name, ms(min(full, start)), ms(start), nbytes, bucket, order))
         last_end[phase] = max(end, last_end.get(phase, end))
-        spans.append(Span(kind, name, ms(start), ms(end), nbytes, bucket, order))
+        if nbytes or kind != "recv":  # else the rank had no part in this hop
+            spans.append(Span(kind, name, ms(start), ms(end), nbytes, bucket, order))
 
-    for index, ((phase_name, start), (_, end)) in enumerate(zip(stamps.phases, stamps.phases[1:], strict=False)):
-        if index in last_ready:
-            spans.append(Span("backward", "backward", ms(start), ms(last_ready[index])))
+    for index, ((phase_name, start), (following, end)) in enumerate(itertools.pairwise(stamps.phases)):
+        # DDP waits and copies inside backward; the other strategies do it in a phase of their own.
+        if phase_name == "backward" and index in last_full and following != "sync":
+            spans.append(Span("backward", "backward", ms(start), ms(last_full[index])))
             spans.append(Span("copy_out", "copy-out", ms(min(last_end[index], end)), ms(end)))
-        elif phase_name == "clip":
-            spans.append(Span("optimizer", "clip", ms(start), ms(end)))
-        elif phase_name not in ("report", "rebuild"):
-            spans.append(Span(phase_name, phase_name, ms(start), ms(end)))
+        elif named := _PHASE_SPANS.get(phase_name, (phase_name, phase_name)):
+            spans.append(Span(*named, ms(start), ms(end)))
     spans += [Span("blocked", "blocked", ms(start), ms(end)) for start, end in stamps.blocked]
     spans.sort(key=lambda span: span.start_ms)
     start, end = stamps.phases[0][1], stamps.phases[-1][1]
@@ -76,7 +82,7 @@ def gradient_shares(stamps: Stamps) -> list[float]:
     """For each parameter, how far the step's last backward had come when its gradient was ready."""
     assert stamps.gradients is not None
     start = max(time for name, time in stamps.phases if name == "backward")
-    end = max(ready for _, _, _, gradients, ready, _, _ in stamps.collectives if gradients)
+    end = max(full for _, _, _, _, full, *_ in stamps.collectives if full is not None)
     length = max(end - start, 1e-9)
     # DDP counts an unused parameter as ready from the start.
     return [0.0 if time is None else min(max((time - start) / length, 0.0), 1.0) for time in stamps.gradients]

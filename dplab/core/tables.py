@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 COMPUTE = ("data", "forward", "backward", "copy_out", "optimizer")
-COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter")
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce", "gather", "scatter", "send", "recv")
 # `blocked` lies inside a compute span, where that stood still for a collective.
 # Saved runs store positions in this tuple: only ever append to it.
 KINDS = (*COMPUTE, "blocked", "queued", *COLLECTIVES)

@@ -8,6 +8,7 @@ import numpy as np
 
 from dplab.core import metrics
 from dplab.core.facts import Facts
+from dplab.core.memory import PARTS
 from dplab.core.remarks import remarks
 from dplab.core.settings import Settings
 from dplab.core.tables import KINDS, Tables
@@ -59,7 +60,14 @@ class Timeline:
     def steps(self) -> "pd.DataFrame":
         """One row for each rank in each step: its times, loss, samples and peak memory."""
         steps = self.tables.steps
-        return _frame({name: steps[name] for name in steps.dtype.names or ()} | metrics.per_rank_step(self.tables))
+        sent = {"sent_bytes": metrics.sent_bytes(self.tables, self.world_size)}
+        return _frame({name: steps[name] for name in steps.dtype.names or ()} | metrics.per_rank_step(self.tables) | sent)
+
+    @cached_property
+    def memory(self) -> "pd.DataFrame":
+        """Bytes that each rank holds, by what they are for."""
+        ranks = self.facts.memory
+        return _frame({part: [getattr(own, part) for own in ranks] for part in (*PARTS, "total")}).rename_axis("rank")
 
     @cached_property
     def buckets(self) -> "pd.DataFrame":

@@ -50,10 +50,9 @@ def profile_of(run: Timeline) -> Profile:
     accumulate = facts.settings.accumulate
     ranks = len(np.unique(tables.steps["rank"]))
     times = {name: column.reshape(-1, ranks) for name, column in metrics.per_rank_step(tables).items()}
-    blocked = metrics.intervals_of(tables, "blocked").total(len(tables.steps)).reshape(-1, ranks)
 
     # [step, rank, phase]; the step waits for its slowest rank, whichever that is.
-    phases = np.stack([times["data_ms"], times["forward_ms"] - blocked, times["backward_ms"]], -1) / accumulate
+    phases = np.stack([times["data_ms"], times["forward_ms"], times["backward_ms"]], -1) / accumulate
     totals = phases.sum(-1)
     slowest = totals.argmax(1)
     steps = np.arange(len(phases))
@@ -95,6 +94,12 @@ def profile_of(run: Timeline) -> Profile:
 def _steady(run: Timeline) -> Tables:
     """The steps on DDP's final buckets."""
     facts, tables = run.facts, run.tables
+    settings = facts.settings
+    if settings.strategy != "ddp" or settings.powersgd_rank or settings.sync_batch_norm:
+        raise ValueError(
+            f"A run of {settings.describe()} does not show when each gradient is ready; "
+            "measure plain strategy='ddp', and predict from that run."
+        )
     if sparse := [parameter.name for parameter in facts.parameters if parameter.sparse]:
         raise ValueError(f"{sparse[0]} has sparse gradients, whose size depends on the data; measure with lab.run.")
     steady = tables.spans["step"][tables.spans["bucket"] >= 0]

@@ -35,7 +35,7 @@ class _Bench:
         return torch.zeros(nbytes // 4, device=self.seat.device)
 
     def launch(self, tensor: torch.Tensor) -> tuple[Collective, Future]:
-        collective = Collective("all_reduce", 0, tensor.nbytes, True, self.seat.clock.mark())
+        collective = Collective("all_reduce", 0, tensor.nbytes, -1, None, self.seat.clock.mark())
         return collective, self.seat.lane.run(collective, [tensor], partial(dist.all_reduce, tensor, async_op=True))
 
     def compute(self, products: int) -> None:

@@ -1,12 +1,16 @@
 """Taking times on the host and on a GPU, behind one interface."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 # Seconds on the host's monotonic clock, or a CUDA event that will know its time once the GPU passes it.
 Mark = Any
+
+Around = Callable[[], AbstractContextManager[None]]
 
 _REALIGN_AFTER_S = 1.0
 _ALIGNMENT_TRIES = 5
@@ -36,6 +40,13 @@ class HostClock:
     def align(self) -> None:
         """Tie the device's clock to the host's again, if that is due. Call it between steps."""
 
+    def on_compute_stream(self) -> bool:
+        return True
+
+    def watching_waits(self, around: Around) -> AbstractContextManager[None]:
+        """Enter `around()` whenever the compute stream is made to wait for another stream."""
+        return nullcontext()
+
 
 class _Anchor(NamedTuple):
     event: Any
@@ -52,6 +63,7 @@ class CudaClock(HostClock):
 
     def __init__(self) -> None:
         self._free: list[Any] = []
+        self._compute_stream = torch.cuda.current_stream()
         # Nothing else runs on this stream, so an anchor does not wait for the step's kernels.
         self._idle_stream = torch.cuda.Stream(priority=-1)
         self._anchor = self._best_anchor()
@@ -92,6 +104,23 @@ class CudaClock(HostClock):
         fresh = self._try_anchor(patience_s=min(2 * self.error_s, 1e-3))
         if fresh and fresh.error_s <= self.error_s:
             self._anchor, self.error_s = fresh, fresh.error_s
+
+    def on_compute_stream(self) -> bool:
+        return bool(torch.cuda.current_stream() == self._compute_stream)
+
+    @contextmanager
+    def watching_waits(self, around: Around) -> Iterator[None]:
+        wait_event = torch.cuda.Stream.wait_event  # wait_stream calls it too
+
+        def watched(stream: Any, event: Any) -> None:
+            with around() if stream == self._compute_stream else nullcontext():
+                wait_event(stream, event)
+
+        torch.cuda.Stream.wait_event = watched  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            torch.cuda.Stream.wait_event = wait_event  # type: ignore[method-assign]
 
     def _best_anchor(self) -> _Anchor:
         tries = [self._try_anchor(patience_s=float("inf")) for _ in range(_ALIGNMENT_TRIES)]

@@ -3,11 +3,13 @@
 import queue
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from dplab.core.link import Link
-from dplab.worker.lanes import Collective, Future, Launch
+from dplab.worker.lanes import Collective, Future, Launch, promise
 from dplab.worker.seat import Seat
 
 _PULSE_S = 0.05
@@ -30,16 +32,14 @@ class EmulatedLane:
         self._serial = 0
         self._link_free = 0.0
         self._last_end = 0.0
-        self._held: queue.SimpleQueue[tuple[Collective, Future, Future] | None] = queue.SimpleQueue()
+        self._held: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="dplab-link", daemon=True)
         self._thread.start()
 
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
-        held: Future = torch.futures.Future(devices=[self._device] if self._device.type == "cuda" else None)
-        self._held.put((collective, self._real.run(collective, tensors, launch), held))
-        # An exception set on a Python future is only a value to C++; `then` makes it a real error.
-        checked: Future = held.then(lambda _: held.value())
-        return checked
+        fulfil, held = promise(self._device)
+        self._held.put(partial(fulfil, partial(self._hold, collective, self._real.run(collective, tensors, launch))))
+        return held
 
     def close(self) -> None:
         self._held.put(None)
@@ -48,13 +48,9 @@ class EmulatedLane:
     def _serve(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        while item := self._held.get():
-            collective, real, held = item
-            try:
-                held.set_result(self._hold(collective, real))
-            except Exception as error:
-                held.set_exception(error)
-            del item, collective, real, held  # or the last bucket would stay allocated
+        while hold := self._held.get():
+            hold()
+            del hold  # or the last bucket would stay allocated
 
     def _hold(self, collective: Collective, real: Future) -> object:
         clock = self._clock

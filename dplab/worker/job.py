@@ -1,30 +1,59 @@
 """A workload made real on one rank."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 import torch
+import torch.distributed as dist
 
 from dplab.core.errors import Refusal
+from dplab.core.settings import Settings
 from dplab.core.workload import Workload
 from dplab.worker.batches import Batches
 from dplab.worker.model import build_module, describe, seed_everything, trainable
+from dplab.worker.sync_batch_norm import synchronise_batch_norm
+
+if TYPE_CHECKING:
+    from dplab.worker.strategies.base import Strategy
 
 
 class Job:
     """The model, optimizer and data. They outlive a change of bucket size."""
 
-    def __init__(self, workload: Workload, seed: int, rank: int, world_size: int, device: torch.device) -> None:
+    def __init__(self, workload: Workload, settings: Settings, device: torch.device) -> None:
+        rank, world_size = dist.get_rank(), dist.get_world_size()
         self.workload = workload
         self.device = device
-        seed_everything(seed)
+        seed_everything(settings.seed)
         self.module = build_module(workload).to(device)
-        self.description = describe(self.module, workload.name)
+        if settings.sync_batch_norm:
+            self.module = synchronise_batch_norm(self.module, device)
+        self.description = describe(self.module, workload.name, settings.blocks)
         self.named = trainable(self.module)
         self.parameters = list(self.named.values())
-        self.elements = sum(parameter.numel() for parameter in self.parameters)
-        self.optimizer = (workload.optimizer or torch.optim.AdamW)(list(self.module.parameters()))
-        if not isinstance(self.optimizer, torch.optim.Optimizer):
-            raise Refusal(
-                f"The optimizer factory returned a {type(self.optimizer).__name__}; return a torch.optim.Optimizer."
-            )
-        self.batches = Batches(workload, rank, world_size, seed, device)
-        self.replicas_agree = False
-        seed_everything(seed + 1 + rank)  # the same weights everywhere, but each rank's own dropout
+        self.batches = Batches(workload, rank, world_size, settings.seed, device)
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.ready_order: list[torch.Tensor] = []  # of the gradients, if earlier steps have shown it
+        self.strategy: Strategy | None = None
+        self._replicas_agree = False
+        seed_everything(settings.seed + 1 + rank)  # the same weights everywhere, but each rank's own dropout
+
+    def new_optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        optimizer = (self.workload.optimizer or torch.optim.AdamW)(list(parameters))
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise Refusal(f"The optimizer factory returned a {type(optimizer).__name__}; return an Optimizer.")
+        return optimizer
+
+    def copy_from_rank_0(self) -> None:
+        """Once: a model factory may draw on more than the seed."""
+        if not self._replicas_agree:
+            for tensor in (*self.module.parameters(), *self.module.buffers()):
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense, 0)
+                tensor.detach().copy_(dense)
+        self._replicas_agree = True
+
+    def release_strategy(self) -> None:
+        if self.strategy:
+            self.strategy.close()
+        self.strategy = None

@@ -12,15 +12,21 @@ Launch = Callable[[], Any]  # starts the real collective and returns its Work
 Future = torch.futures.Future[Any]
 
 
-class Collective:
-    __slots__ = ("end", "gradients", "kind", "nbytes", "overrun_s", "phase", "ready", "start")
+# gloo's works for these have no future, and finish only when someone waits for them.
+_FINISHED_BY_WAITING = ("reduce_scatter", "send", "recv")
 
-    def __init__(self, kind: str, phase: int, nbytes: int, gradients: bool, ready: Mark) -> None:
+
+class Collective:
+    __slots__ = ("bucket", "end", "full", "held_the_host", "kind", "nbytes", "overrun_s", "phase", "ready", "start")
+
+    def __init__(self, kind: str, phase: int, nbytes: int, bucket: int, full: Mark, ready: Mark) -> None:
         self.kind = kind
         self.phase = phase
         self.nbytes = nbytes
-        self.gradients = gradients
+        self.bucket = bucket  # -1 if it carries none
+        self.full = full  # when its bucket was, if this is the bucket's first collective
         self.ready = ready
+        self.held_the_host = False
         self.start: Mark = None
         self.end: Mark = None
         self.overrun_s = 0.0
@@ -28,6 +34,20 @@ class Collective:
     def finish(self, done: Future) -> Any:
         self.end = time.perf_counter()
         return done.value()
+
+
+def promise(device: torch.device) -> tuple[Callable[[Callable[[], Any]], None], Future]:
+    """A future, and the function by which another thread completes it with the outcome of a call."""
+    inner: Future = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+
+    def fulfil(produce: Callable[[], Any]) -> None:
+        try:
+            inner.set_result(produce())
+        except Exception as error:
+            inner.set_exception(error)
+
+    # An exception set on a Python future is only a value to C++; `then` makes it a real error.
+    return fulfil, inner.then(lambda _: inner.value())
 
 
 class Lane(Protocol):
@@ -43,7 +63,14 @@ class GlooLane:
     """
 
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
-        future: Future = launch().get_future().then(collective.finish)
+        work = launch()
+        if collective.kind not in _FINISHED_BY_WAITING:
+            return work.get_future().then(collective.finish)
+        if work is not None:
+            work.wait()
+        collective.end, collective.held_the_host = time.perf_counter(), True
+        future: Future = torch.futures.Future()
+        future.set_result(tensors)
         return future
 
 

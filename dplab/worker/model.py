@@ -11,6 +11,7 @@ from dplab.core.errors import Refusal
 from dplab.core.facts import Parameter
 from dplab.core.messages import Model
 from dplab.core.workload import Workload
+from dplab.worker.blocks import find_blocks
 from dplab.worker.torch_private import ignored_by_ddp
 
 
@@ -35,13 +36,14 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in module.named_parameters() if p.requires_grad and name not in ignored}
 
 
-def describe(module: nn.Module, name: str | None) -> Model:
+def describe(module: nn.Module, name: str | None, blocks: tuple[str, ...] | None = None) -> Model:
     names = defaultdict(list)
     for alias, parameter in module.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(alias)
     sparse = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+    block = {id(p): number for number, own in enumerate(find_blocks(module, blocks)) for p in own.parameters()}
     parameters = tuple(
-        Parameter(own, tuple(p.shape), _dtype(p), p.nbytes, tuple(names[id(p)][1:]), id(p) in sparse)
+        Parameter(own, tuple(p.shape), _dtype(p), p.nbytes, tuple(names[id(p)][1:]), id(p) in sparse, block.get(id(p), -1))
         for own, p in trainable(module).items()
     )
     signature = {

@@ -1,19 +1,23 @@
 """The instrument: it marks the phases and collectives of each step, and reads the marks afterwards."""
 
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from dplab.core.board import Row
 from dplab.core.stamps import Stamps
 from dplab.worker.clocks import HostClock, Mark
 from dplab.worker.lanes import Collective, Future, Lane, Launch
-from dplab.worker.torch_private import sparse_nbytes
 
 
 @dataclass(slots=True)
@@ -24,41 +28,64 @@ class _Step:
     collectives: list[Collective] = field(default_factory=list)
     blocked: list[tuple[Mark, Mark]] = field(default_factory=list)
     gradients: list[Mark] | None = None
-    losses: list[torch.Tensor] = field(default_factory=list)
+    losses: list[Tensor] = field(default_factory=list)
     samples: int = 0
     peak_bytes: int = 0
+
+
+class Ticket(NamedTuple):
+    """A bucket that is full."""
+
+    bucket: int
+    full: Mark
+
+
+class Observer(Protocol):
+    sent: list[Tensor]
+
+    def on_phase(self, phase: str) -> None: ...
+
+
+class _Errand(threading.local):
+    ticket: Ticket | None = None
+    started = False
 
 
 class Probe:
     """Nothing here waits for the device inside a step. A step is read once the device has passed its end."""
 
     def __init__(self, clock: HostClock, lane: Lane, row: Row) -> None:
+        self.clock = clock
         self.lane = lane
         self.in_step = False
-        self.reduced_elements = 0  # of gradients, in the latest backward
-        self._clock = clock
+        self.phase = "report"
+        self.reduced_elements = 0  # of gradients, since the latest backward began
+        self.observer: Observer | None = None
         self._row = row
-        self._in_backward = False
+        self._buckets = 0
+        self._errand = _Errand()
         self._boundary: Mark = None
         self._unread: deque[_Step] = deque()
 
     def begin_step(self, number: int, *, provisional: bool = False) -> None:
         # A step starts where the last one ended, so that the time spent on reporting is not hidden.
-        start = self._clock.mark() if self._boundary is None else self._boundary
+        start = self.clock.mark() if self._boundary is None else self._boundary
         self._step = _Step(number, provisional, [("report", start)])
         self._row.begin_step(number)
         self.in_step = True
 
     def enter(self, phase: str) -> None:
-        self._step.phases.append((phase, self._clock.mark()))
+        if self.observer:
+            self.observer.on_phase(phase)
+        self._step.phases.append((phase, self.clock.mark()))
         self._row.enter(phase)
-        self._in_backward = phase == "backward"
-        if self._in_backward:
-            self.reduced_elements = 0
+        self.phase = phase
+        if phase == "backward":
+            self.reduced_elements = self._buckets = 0
 
-    def count(self, loss: torch.Tensor, samples: int) -> None:
-        # From a GPU this lands in pinned memory, valid once the step has ended there.
-        self._step.losses.append(loss.detach().to("cpu", non_blocking=True))
+    def count(self, loss: Tensor | None, samples: int) -> None:
+        if loss is not None:  # from a GPU it lands in pinned memory, valid once the step has ended there
+            self._step.losses.append(loss.detach().to("cpu", non_blocking=True))
         self._step.samples += samples
 
     def end_step(self, peak_bytes: int) -> None:
@@ -72,31 +99,61 @@ class Probe:
         """Let the next step start when it begins, and not where the last one ended."""
         self._boundary = None
 
-    def collective(self, kind: str, tensors: list[torch.Tensor], launch: Launch) -> Future:
-        tensor, step = tensors[0], self._step
-        # In backward, all that is not gradients is DDP's int32 map of unused parameters.
-        gradients = self._in_backward and tensor.dtype is not torch.int32
-        if gradients:
-            self.reduced_elements += tensor.numel()
-        nbytes = sparse_nbytes(tensor) if tensor.is_sparse else tensor.nbytes
-        collective = Collective(kind, len(step.phases) - 1, nbytes, gradients, self._clock.mark())
-        step.collectives.append(collective)
-        self._row.launch(gradients)
-        return self.lane.run(collective, tensors, launch)
-
-    def block_on(self, future: Future) -> None:
-        before = self._clock.mark()
-        future.wait()
-        self._step.blocked.append((before, self._clock.mark()))
+    def bucket_is_full(self, bucket: Tensor, kind: str = "all_reduce") -> Ticket:
+        self.reduced_elements += bucket.numel()
+        self._buckets += 1
+        self._row.count_bucket()
+        if self.observer and kind != "reduce_scatter":  # whose result is the gradient, and no buffer
+            self.observer.sent.append(bucket)
+        return Ticket(self._buckets - 1, self.clock.mark())
 
     @contextmanager
-    def marking_gradients(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    def carrying(self, ticket: Ticket) -> Iterator[None]:
+        """This thread's collectives belong to the ticket's bucket, and each ends before the next starts."""
+        self._errand.ticket, self._errand.started = ticket, False
+        yield
+        self._errand.ticket = None
+
+    def collective(
+        self, kind: str, tensors: list[Tensor], nbytes: int, launch: Launch, *, gradients: bool = False
+    ) -> "TimedWork":
+        step, errand = self._step, self._errand
+        if carried := errand.ticket:
+            bucket, full, ready = carried.bucket, None if errand.started else carried.full, self.clock.mark()
+            errand.started = True
+        elif gradients and self.phase in ("backward", "sync"):
+            bucket, full = self.bucket_is_full(tensors[0], kind)
+            ready = full
+        else:
+            bucket, full, ready = -1, None, self.clock.mark()
+        collective = Collective(kind, len(step.phases) - 1, nbytes, bucket, full, ready)
+        step.collectives.append(collective)
+        self._row.launch()
+        future = self.lane.run(collective, tensors, launch)
+        if carried:
+            future.wait()
+        elif collective.held_the_host:
+            step.blocked.append((ready, self.clock.mark()))
+        return TimedWork(future, self)
+
+    @contextmanager
+    def blocking(self) -> Iterator[None]:
+        """Around a wait for a collective. Only where compute itself waits is the rank blocked."""
+        if not self.in_step or self._errand.ticket or not self.clock.on_compute_stream():
+            yield
+            return
+        before = self.clock.mark()
+        yield
+        self._step.blocked.append((before, self.clock.mark()))
+
+    @contextmanager
+    def marking_gradients(self, parameters: Sequence[Tensor]) -> Iterator[None]:
         """Mark each gradient in this step. These hooks run after DDP's own, and so after its copy."""
         marks: list[Mark] = [None] * len(parameters)
         self._step.gradients = marks
 
         def on_gradient(index: int, *_: object) -> None:
-            marks[index] = self._clock.mark()
+            marks[index] = self.clock.mark()
 
         nodes = [get_gradient_edge(parameter).node for parameter in parameters]
         hooks = [node.register_hook(partial(on_gradient, index)) for index, node in enumerate(nodes)]
@@ -108,17 +165,17 @@ class Probe:
 
     def finished_steps(self, *, wait: bool = False) -> Iterator[Stamps]:
         if wait and self._unread:
-            self._clock.wait(self._unread[-1].phases[-1][1])
-        self._clock.align()
-        while self._unread and self._clock.passed(self._unread[0].phases[-1][1]):
+            self.clock.wait(self._unread[-1].phases[-1][1])
+        self.clock.align()
+        while self._unread and self.clock.passed(self._unread[0].phases[-1][1]):
             yield self._read(self._unread.popleft())
 
     def _read(self, step: _Step) -> Stamps:
-        used: list[Mark] = []
+        used: dict[int, Mark] = {}
 
         def read(mark: Mark) -> float:
-            used.append(mark)
-            return self._clock.read(mark)
+            used[id(mark)] = mark
+            return self.clock.read(mark)
 
         def read_any(mark: Mark) -> float | None:
             return None if mark is None else read(mark)
@@ -126,19 +183,37 @@ class Probe:
         *phases, (last, boundary) = step.phases  # the next step still needs the boundary
         stamps = Stamps(
             step=step.number,
-            phases=[*((name, read(mark)) for name, mark in phases), (last, self._clock.read(boundary))],
+            phases=[*((name, read(mark)) for name, mark in phases), (last, self.clock.read(boundary))],
             collectives=[
-                (c.kind, c.phase, c.nbytes, c.gradients, read(c.ready), read_any(c.start), read(c.end))
+                (c.kind, c.phase, c.nbytes, c.bucket, read_any(c.full), read(c.ready), read_any(c.start), read(c.end))
                 for c in step.collectives
             ],
             blocked=[(read(before), read(after)) for before, after in step.blocked],
             gradients=step.gradients and [read_any(mark) for mark in step.gradients],
-            loss=sum(loss.item() for loss in step.losses) / len(step.losses),
+            loss=sum(loss.item() for loss in step.losses) / len(step.losses) if step.losses else torch.nan,
             samples=step.samples,
             peak_bytes=step.peak_bytes,
             provisional=step.provisional,
             overrun_s=sum(collective.overrun_s for collective in step.collectives),
-            clock_error_s=self._clock.error_s,
+            clock_error_s=self.clock.error_s,
         )
-        self._clock.release(used)
+        self.clock.release(list(used.values()))
         return stamps
+
+
+class TimedWork(dist.Work):
+    def __init__(self, future: Future, probe: Probe) -> None:
+        super().__init__()
+        self._future = future
+        self._probe = probe
+
+    def get_future(self) -> Future:
+        return self._future
+
+    def is_completed(self) -> bool:
+        return self._future.done()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        with self._probe.blocking():
+            self._future.wait()
+        return True

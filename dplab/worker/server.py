@@ -20,7 +20,7 @@ from dplab.worker.calibration import calibrate
 from dplab.worker.job import Job
 from dplab.worker.seat import Seat, take_seat
 from dplab.worker.strategies.ddp import TAKES_CAP_LISTS
-from dplab.worker.training import train
+from dplab.worker.training import strategy_class, train
 from dplab.worker.user_code import UserCode
 
 _OWN_CODE = str(Path(__file__).parent)
@@ -62,17 +62,18 @@ class Server:
                 return "CPU" if command.gpu is None else torch.cuda.get_device_name(command.gpu)
             case messages.Build():
                 return self._build(command)
-            case messages.Train(settings):
+            case messages.Train():
                 assert self._job
-                return train(self.seat, self._job, settings, self._pipe.send)
+                return train(self.seat, self._job, command, self._pipe.send)
             case messages.Calibrate():
                 self.seat.row.enter("calibration")
                 return calibrate(self.seat)
             case messages.Weights(rank):
                 assert self._job
+                weights = (self._job.strategy or self._job.module).state_dict()
                 if rank != self.seat.rank:
                     return None
-                torch.save(self._job.module.state_dict(), saved := io.BytesIO())
+                torch.save(weights, saved := io.BytesIO())
                 return saved.getvalue()
             case messages.Call(parcel):
                 self.seat.row.enter("loading")
@@ -83,6 +84,8 @@ class Server:
     def _build(self, command: messages.Build) -> messages.Model:
         seat = self.seat
         seat.row.enter("loading")
+        if self._job:
+            self._job.release_strategy()
         self._job = None
         gc.collect()
         torch.cuda.empty_cache()
@@ -90,8 +93,9 @@ class Server:
             workload = workloads.create(command.workload, seat.device.type)
         else:
             workload = self._code.unpack(command.workload)
+        strategy_class(command.settings).load(seat.device)
         seat.row.enter("model factory")
-        self._job = Job(workload, command.seed, seat.rank, seat.world_size, seat.device)
+        self._job = Job(workload, command.settings, seat.device)
         seat.row.enter("idle")
         return self._job.description
 

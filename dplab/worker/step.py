@@ -8,13 +8,13 @@ from dplab.core.errors import Refusal
 from dplab.core.settings import Settings
 from dplab.worker.job import Job
 from dplab.worker.probe import Probe
-from dplab.worker.strategies.ddp import TorchDDP
+from dplab.worker.strategies.base import MissingGradients, Strategy
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMES_SHOWN = 8
 
 
-def train_step(job: Job, strategy: TorchDDP, settings: Settings, scaler: torch.GradScaler, probe: Probe) -> None:
+def train_step(job: Job, strategy: Strategy, settings: Settings, scaler: torch.GradScaler, probe: Probe) -> None:
     for micro_batch in range(settings.accumulate):
         synchronised = micro_batch == settings.accumulate - 1 or not settings.no_sync
         # no_sync must enclose forward too: that is where DDP decides whether backward will all-reduce.
@@ -26,17 +26,20 @@ def train_step(job: Job, strategy: TorchDDP, settings: Settings, scaler: torch.G
                 loss = scalar_loss(job.workload.loss(strategy.model, batch))
             probe.count(loss, samples)
             probe.enter("backward")
-            scaler.scale(loss / settings.accumulate if settings.accumulate > 1 else loss).backward()
-        if synchronised and probe.reduced_elements < job.elements:
-            raise Refusal(_explain_missing_gradients(job, loss, settings))
+            strategy.backward(scaler.scale(loss / settings.accumulate if settings.accumulate > 1 else loss))
+        if synchronised:
+            if not strategy.waits_in_backward:
+                probe.enter("sync")
+            try:
+                strategy.finish_reducing()
+            except MissingGradients:
+                raise Refusal(_explain_missing_gradients(job, loss, settings)) from None
     if settings.max_grad_norm is not None:
         probe.enter("clip")
-        scaler.unscale_(job.optimizer)
-        torch.nn.utils.clip_grad_norm_(job.parameters, settings.max_grad_norm)
+        scaler.unscale_(strategy.optimizer)
+        strategy.clip(settings.max_grad_norm)
     probe.enter("optimizer")
-    scaler.step(job.optimizer)
-    scaler.update()
-    job.optimizer.zero_grad()
+    strategy.step(scaler)
 
 
 def scalar_loss(loss: object) -> torch.Tensor:
@@ -62,9 +65,10 @@ def _explain_missing_gradients(job: Job, loss: torch.Tensor, settings: Settings)
     if not missing or settings.find_unused_parameters:
         return "Backward all-reduced no gradients; the loss must come from calling model(...), not model.module(...)."
     more = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
+    under = "" if "find_unused_parameters" in settings.traits.own_settings else "strategy='ddp' and "
     return (
-        f"No gradient reached {', '.join(missing[:_NAMES_SHOWN])}{more}, so DDP would wait for it for ever. "
-        "Pass find_unused_parameters=True, or freeze it with requires_grad_(False), or use it in the loss."
+        f"No gradient reached {', '.join(missing[:_NAMES_SHOWN])}{more}, so its bucket would never be sent. "
+        f"Pass {under}find_unused_parameters=True, or freeze it with requires_grad_(False), or use it in the loss."
     )
 
 

@@ -7,15 +7,38 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
+# ProcessGroup's methods before torch 2.13, and their present names.
+OLDER_GROUP_METHODS = {"_allgather_base": "all_gather_single", "_reduce_scatter_base": "reduce_scatter_single"}
+
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
     """Do now what the next forward would do, so that the next step is already a steady one."""
     ddp.reducer._rebuild_buckets()
 
 
+def ddp_with_final_buckets(
+    module: torch.nn.Module, ready_order: list[torch.Tensor], **options: Any
+) -> DistributedDataParallel:
+    """DDP as it is after its rebuild, without the step in which it would learn the order of the gradients."""
+
+    class Ordered(DistributedDataParallel):
+        def _build_params_for_reducer(self) -> tuple[list[torch.Tensor], list[bool]]:
+            super()._build_params_for_reducer()
+            return ready_order, [False] * len(ready_order)
+
+    ddp = Ordered(module, **options)
+    ddp.reducer._push_all_rebuilt_params()
+    rebuild_buckets(ddp)
+    return ddp
+
+
 def bucket_members(ddp: DistributedDataParallel) -> list[list[torch.Tensor]]:
     """The parameters of each bucket, in launch order. Allocates a copy of the buckets for a moment."""
     return [bucket.parameters() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+
+
+def bucket_copies(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    return [bucket.buffer() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
 
 
 def detach_reducer(ddp: DistributedDataParallel) -> None:
@@ -26,8 +49,23 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def sparse_nbytes(tensor: torch.Tensor) -> int:
-    return tensor._values().nbytes + tensor._indices().nbytes
+def nbytes_of(tensor: torch.Tensor) -> int:
+    return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else tensor.nbytes
+
+
+def storage_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """What tells its storage from others, even one that holds no data, and that storage's bytes."""
+    storage = (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
+    return storage._cdata, storage.nbytes()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a sharded tensor, this rank's slice."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def shapes_only() -> AbstractContextManager[Any]:

@@ -24,7 +24,7 @@ class Gpu:
         self._last_use = {}
 
     def Stream(self, priority=0):
-        stream = types.SimpleNamespace(free_ms=0.0, after=frozenset())
+        stream = types.SimpleNamespace(free_ms=0.0, after=frozenset(), identity=object())
 
         def wait_event(event):
             stream.free_ms, stream.after = max(stream.free_ms, event.at_ms), stream.after | event.after
@@ -39,6 +39,9 @@ class Gpu:
             yield
         finally:
             self.current = outer
+
+    def current_stream(self):
+        return self.current
 
     def Event(self, enable_timing=False):
         gpu = self
@@ -95,6 +98,6 @@ class Gpu:
         return future
 
     def install(self, monkeypatch):
-        for name in ("Stream", "stream", "Event"):
+        for name in ("Stream", "stream", "Event", "current_stream"):
             monkeypatch.setattr(torch.cuda, name, getattr(self, name))
         monkeypatch.setattr(torch.futures, "Future", self.Future)

@@ -62,7 +62,7 @@ class Painter:
         self._axis: tuple[Request | None, float] = (None, 0.0)
         self._predictor: Predictor | None = None
         self._predictor_context: Request | None = None
-        self._refusal = ""
+        self._refusal = self._tiles = ""
         self._forecast: tuple[Request | None, float] = (None, 0.0)
         self._medians: OrderedDict[Request, float] = OrderedDict()
         self._serials: dict[int, list[int]] = {}
@@ -121,6 +121,8 @@ class Painter:
                 self._trends_at = max(self._trends_at, time.monotonic() - _TRENDS_FRAME_S + _TRENDS_AFTER_CHANGE_S)
             self._paint_chart(request)
             self._view, self._serial, self._chart_at = view, serial, time.monotonic()
+        if (wait_s := self.chart.busy_for_s(_DRAG_PATIENCE_S)) > 0 and not stepped:
+            return min([wait_s, *due])  # texts would only delay the chart's frame
         self._paint_texts()
 
         if (request, serial) != self._trends_state:
@@ -149,7 +151,7 @@ class Painter:
         self._panels = panels
         self.chart.show_frame([drawing.columns(trace) for trace in gantt.TRACES], drawing.layout)
         forecast = self._forecast[1] if self._forecast[0] == request and self.revisited is None else None
-        self.tiles.value = texts.tiles(panel.run, forecast, self.pinned and self.pinned.run)
+        self._tiles = texts.tiles(panel.run, forecast, self.pinned and self.pinned.run)
         self._controls.fit_to_model(sum(parameter.nbytes for parameter in panel.run.facts.parameters) / MIB)
 
     def _axis_ms(self, request: Request, panels: list[Panel]) -> float:
@@ -208,7 +210,7 @@ class Painter:
         self.trends.show_frame(traces, {})
 
     def _paint_texts(self) -> None:
-        stream = self._stream
+        stream, self.tiles.value = self._stream, self._tiles
         tuning = stream.tuning.sentences()[:-1] if stream and stream.tuning else []
         status = stream.status if stream else self._refusal
         self.status.value = texts.paragraphs([self._controls.problem or status])

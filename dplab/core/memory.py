@@ -1,0 +1,77 @@
+"""A rank's memory: as measured, and by formula."""
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from dplab.core.settings import Settings
+
+if TYPE_CHECKING:
+    from dplab.core.facts import Parameter
+
+PARTS = ("parameters", "gradients", "buckets", "optimizer", "activations")
+
+
+class Memory(msgspec.Struct, frozen=True):
+    """Bytes. `buckets` is every buffer for communication, gathered weights included."""
+
+    parameters: int = 0
+    gradients: int = 0
+    buckets: int = 0
+    optimizer: int = 0
+    activations: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(msgspec.structs.astuple(self))
+
+
+def partition(sizes: Sequence[int], ranks: int) -> list[list[int]]:
+    """As ZeroRedundancyOptimizer shares out whole tensors: the largest first, each to the emptiest rank."""
+    shares: list[list[int]] = [[] for _ in range(min(ranks, len(sizes)))]
+    loads = [0] * len(shares)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        emptiest = loads.index(min(loads))
+        shares[emptiest].append(index)
+        loads[emptiest] += sizes[index]
+    return shares
+
+
+def padded_bytes(parameter: "Parameter", ranks: int) -> int:
+    """FSDP cuts each tensor along its first dimension, padded to a multiple of the ranks."""
+    rows = parameter.shape[0] if parameter.shape else 1
+    return parameter.nbytes // max(rows, 1) * math.ceil(rows / ranks) * ranks
+
+
+def formula(parameters: Sequence["Parameter"], settings: Settings, ranks: int, moments: int) -> Memory:
+    """For the fullest rank, without activations. The optimizer keeps `moments` tensors for each weight."""
+    whole = sum(parameter.nbytes for parameter in parameters)
+    stage, strategy = settings.traits.stage, settings.strategy
+    if strategy.startswith("deepspeed"):
+        share = whole // ranks
+        if stage == 3:
+            return Memory(share, share, 0, moments * share)
+        # It keeps a master copy of its share of the weights, and each gradient that reaches into that share.
+        ends = list(itertools.accumulate(parameter.nbytes for parameter in parameters))
+        edges = ((bisect_right(ends, rank * share), bisect_left(ends, (rank + 1) * share)) for rank in range(ranks))
+        gradients = max(ends[last] - (ends[first - 1] if first else 0) for first, last in edges)
+        return Memory(whole, gradients, 0, (moments + 1) * share)
+    if stage >= 2:
+        padded = sum(padded_bytes(parameter, ranks) for parameter in parameters)
+        outside_blocks = sum(padded_bytes(parameter, ranks) for parameter in parameters if parameter.block < 0)
+        share = padded // ranks
+        return Memory(share, share, padded if stage == 2 else outside_blocks, moments * share)
+    stepped = whole
+    if stage == 1:
+        sizes = [parameter.nbytes for parameter in parameters]
+        stepped = max(sum(sizes[index] for index in share) for share in partition(sizes, ranks))
+    buckets = whole * (ranks + 1) if strategy == "parameter-server" else whole
+    if settings.gradient_as_bucket_view or strategy == "bucketed":
+        buckets = 0
+    if settings.gradient_dtype:
+        buckets += sum(2 * math.prod(parameter.shape) for parameter in parameters)
+    return Memory(whole, whole, buckets, moments * stepped)

@@ -1,0 +1,81 @@
+"""Counting the bytes that a rank holds in one step, by what they are for."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from dplab.core.memory import Memory
+from dplab.core.messages import Held
+from dplab.worker.strategies.base import Strategy
+from dplab.worker.torch_private import base_of, local_part, storage_of
+
+
+class Storages:
+    """Views of one storage count once, under the first name that they are given."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+
+    def add(self, tensors: Iterable[Tensor | None]) -> int:
+        storages = dict(storage_of(local_part(tensor)) for tensor in tensors if tensor is not None)
+        added = sum(nbytes for key, nbytes in storages.items() if key not in self._seen)
+        self._seen |= storages.keys()
+        return added
+
+
+class Activations(torch.autograd.graph.saved_tensors_hooks):
+    """What autograd saves for backward, apart from weights."""
+
+    def __init__(self) -> None:
+        super().__init__(self._pack, lambda tensor: tensor)
+        self._storages = Storages()
+        self.nbytes = 0
+
+    def _pack(self, tensor: Tensor) -> Tensor:
+        if not isinstance(base_of(tensor), nn.Parameter):
+            self.nbytes += self._storages.add([tensor])
+        return tensor.detach()
+
+
+class Ledger:
+    """Follows a step's phases, and looks at each kind of tensor when there is most of it."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._saved: Activations | None = None
+        self._activations = self._gathered = self._gradients = self._buckets = 0
+        self.sent: list[Tensor] = []
+
+    def on_phase(self, phase: str) -> None:
+        strategy = self._strategy
+        if phase == "forward":
+            self.sent.clear()
+            self._saved = Activations()
+            self._saved.__enter__()
+        elif phase == "backward" and self._saved:
+            self._saved.__exit__()
+            self._activations, self._saved = max(self._activations, self._saved.nbytes), None
+            self._gathered = Storages().add(strategy.gathered())
+        elif phase == "optimizer":
+            storages = Storages()
+            self._gradients = storages.add(strategy.gradients())
+            self._buckets = storages.add([*self.sent, *strategy.buffers()])
+            self.sent.clear()
+
+    def close(self) -> Held:
+        storages, optimizer = Storages(), self._strategy.stepping_optimizer()
+        weights = storages.add(self._strategy.weights())
+        state = self._strategy.optimizer_state()
+        memory = Memory(weights, self._gradients, self._buckets + self._gathered, storages.add(state), self._activations)
+        return Held(memory, moments(optimizer))
+
+
+def moments(optimizer: torch.optim.Optimizer) -> int:
+    """How many tensors of a weight's own size the optimizer keeps for it."""
+    counts = [
+        sum(isinstance(value, Tensor) and value.shape == weight.shape for value in state.values())
+        for weight, state in optimizer.state.items()
+        if weight.numel() > 1
+    ]
+    return max(counts, default=0)

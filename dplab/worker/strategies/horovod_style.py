@@ -1,0 +1,86 @@
+"""Horovod's pattern: the model is left alone, and a wrapper around the optimizer averages the gradients.
+
+Horovod fuses whatever is ready in each cycle of a timer. Here gradients are fused in their order of arrival
+up to the cap, so that runs repeat. That order must be the same on all ranks.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dplab.core import buckets
+from dplab.core.settings import Settings
+from dplab.worker.job import Job
+from dplab.worker.strategies.base import MissingGradients, Strategy, flatten, gradients_of, unflatten
+from dplab.worker.wire import Wire
+
+
+class DistributedOptimizer:
+    def __init__(self, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], wire: Wire, limits: list[int]) -> None:
+        self.optimizer, self.wire, self.limits = optimizer, wire, limits
+        self.accumulating = False
+        self.fused: list[list[Tensor]] = []  # as in the latest step
+        self._ready: list[Tensor] = []
+        self._ready_bytes = 0
+        self._flying: list[tuple[list[Tensor], Tensor, dist.Work]] = []
+        self.hooks = [parameter.register_post_accumulate_grad_hook(self.on_gradient) for parameter in parameters]
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        if self.accumulating:
+            return
+        if self._ready and self._ready[0].dtype != parameter.dtype:
+            self.fuse()
+        self._ready.append(parameter)
+        self._ready_bytes += parameter.nbytes
+        if self._ready_bytes >= self.limits[min(len(self._flying), len(self.limits) - 1)]:
+            self.fuse()
+
+    def fuse(self) -> None:
+        flat = flatten(gradients_of(self._ready)).div_(self.wire.world_size)
+        self._flying.append((self._ready, flat, dist.all_reduce(flat, group=self.wire.group, async_op=True)))
+        self._ready, self._ready_bytes = [], 0
+
+    def synchronize(self) -> None:
+        """`step` calls it; call it earlier to clip the averaged gradients."""
+        if self._ready:
+            self.fuse()
+        if self._flying:
+            self.fused = [parameters for parameters, _, _ in self._flying]
+        if sum(map(len, self.fused)) < len(self.hooks):
+            raise MissingGradients
+        for parameters, flat, work in self._flying:
+            work.wait()
+            unflatten(flat, into=gradients_of(parameters))
+        self._flying.clear()
+
+    def step(self, scaler: torch.GradScaler) -> None:
+        self.synchronize()
+        scaler.step(self.optimizer)
+
+
+class HorovodStyle(Strategy):
+    def __init__(self, job: Job, wire: Wire, settings: Settings) -> None:
+        super().__init__(job, wire, settings)
+        self.distributed = DistributedOptimizer(self.optimizer, self.parameters, wire, buckets.limits(settings))
+
+    def backward(self, loss: Tensor) -> None:
+        self.distributed.accumulating = not self.syncing
+        loss.backward()
+
+    def finish_reducing(self) -> None:
+        gradients_of(self.parameters)
+        self.distributed.synchronize()
+
+    def step(self, scaler: torch.GradScaler) -> None:
+        self.distributed.step(scaler)
+        scaler.update()
+        self.job.module.zero_grad()
+
+    def buckets(self) -> Sequence[Sequence[Tensor]]:
+        return self.distributed.fused
+
+    def close(self) -> None:
+        for hook in self.distributed.hooks:
+            hook.remove()
