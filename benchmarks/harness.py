@@ -15,7 +15,7 @@ import torch
 from support import bare
 
 from dplab import workloads
-from dplab.control.comparison import paired_gain
+from dplab.core.significance import paired_gain
 from dplab.core.units import format_ms
 
 
@@ -58,12 +58,12 @@ def compared(what, ours, name, theirs, target=""):
 def bare_step_ms(lab, workload, steps=10, around=None, **options):
     """Stock DDP on the lab's own processes: per step the mean over ranks, then the median.
 
-    `around(step)` may wrap the step function in an instrument, as a context manager.
+    `around(model, optimizer, step)` may wrap the step function in an instrument, as a context manager.
     """
 
     def measure(rank, device):
         own = workloads.create(workload, device.type) if isinstance(workload, str) else workload
-        _, step = bare.trainer(own, rank, device, **options)
+        model, step, optimizer = bare.trainer(own, rank, device, **options)
         cuda = device.type == "cuda"
         for _ in range(11 if cuda else 2):  # on a GPU, DDP's logger synchronises in the first ten
             step()
@@ -75,7 +75,7 @@ def bare_step_ms(lab, workload, steps=10, around=None, **options):
             return [mark(), *((step(), mark())[1] for _ in range(steps))]
 
         if around:
-            with around(step) as wrapped:
+            with around(model, optimizer, step) as wrapped:
                 marks = run(wrapped)
         else:
             marks = run(step)

@@ -16,7 +16,7 @@ if __name__ == "__main__":
     if gpus:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if gpus else "gloo")
-    _, step = bare.trainer(workloads.create(name, device.type), dist.get_rank(), device, bucket_cap_mb=float(cap))
+    _, step, _ = bare.trainer(workloads.create(name, device.type), dist.get_rank(), device, bucket_cap_mb=float(cap))
     if folder:
         # HTA drops the last step, so two are the fewest.
         schedule = torch.profiler.schedule(wait=1, warmup=1, active=2)

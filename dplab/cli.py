@@ -1,18 +1,76 @@
 """The command line."""
 
+import ast
+import contextlib
+import json
 import os
+import runpy
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+import dplab
+
+if TYPE_CHECKING:
+    from dplab.core.workload import Workload
+
+app = typer.Typer(
+    help="See, predict and tune data-parallel training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+SLOWER, FAILED = 1, 2
+_OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+Target = Annotated[str, typer.Argument(help="A built-in workload's name, or FILE.py:NAME of a dplab.Workload.")]
+Saved = Annotated[Path, typer.Argument(help="A saved run, a recording's folder, or profiler traces.")]
+Ranks = Annotated[int | None, typer.Option(help="Default: every GPU, or two.")]
+Device = Annotated[str | None, typer.Option(help="cpu or cuda.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
-@app.callback()
-def main() -> None:
-    """See, predict and tune data-parallel training."""
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, OSError, dplab.WorkerError) as error:
+        typer.echo(f"dplab: {error}", err=True)
+        raise typer.Exit(FAILED) from None
+
+
+def _settings(words: list[str]) -> dict[str, Any]:
+    """`--bucket-cap-mb 5 --static-graph` as keyword arguments."""
+    settings: dict[str, Any] = {}
+    name = None
+    for word in (part for whole in words for part in (whole.split("=", 1) if whole.startswith("--") else [whole])):
+        if word.startswith("--"):
+            settings[name := word[2:].replace("-", "_")] = True
+        elif name:
+            settings[name] = word
+            with contextlib.suppress(ValueError, SyntaxError):  # then it is a name, such as zero3
+                settings[name] = ast.literal_eval({"true": "True", "false": "False"}.get(word, word))
+            name = None
+        else:
+            raise ValueError(f"Unexpected {word!r}; write settings after the workload, as in --bucket-cap-mb 5.")
+    return settings
+
+
+def _workload(target: str) -> "Workload | str":
+    file, _, name = target.rpartition(":")
+    if not file and not target.endswith(".py"):
+        return target
+    file, name = (file, name) if file else (target, "workload")
+    sys.path.insert(0, str(Path(file).resolve().parent))
+    found = runpy.run_path(file).get(name)
+    if not isinstance(found, dplab.Workload):
+        raise ValueError(f"{file} has no dplab.Workload named {name!r}; write FILE.py:NAME with the name of one.")
+    return found
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
@@ -21,21 +79,104 @@ def copy_notebooks(folder: Path) -> list[Path]:
     # A wheel carries them inside the package; a checkout has them beside it.
     originals = sorted(package.glob("notebooks/*.ipynb")) or sorted(package.parent.glob("notebooks/*.ipynb"))
     for original in originals:
-        try:
-            with original.open("rb") as source, (folder / original.name).open("xb") as copy:
-                shutil.copyfileobj(source, copy)
-        except FileExistsError:
-            typer.echo(f"Kept your {original.name}")
+        with (
+            contextlib.suppress(FileExistsError),
+            original.open("rb") as source,
+            (folder / original.name).open("xb") as copy,
+        ):
+            shutil.copyfileobj(source, copy)
     return [folder / original.name for original in originals]
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(context_settings=_OPEN_ENDED)
 def lab(context: typer.Context) -> None:
     """Copy the notebooks here, overwriting nothing, and open the first. Other options go to JupyterLab."""
-    try:
+    with _plain_errors():
         first = copy_notebooks(Path())[0]
-    except OSError as error:
-        sys.exit(f"Cannot copy the notebooks here ({error.strerror}); change to a folder that you can write to.")
     # Without default_url, the address that JupyterLab prints for a remote browser would not open the notebook.
     opening = f"--LabApp.default_url=/lab/tree/{first.name}"
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", opening, *context.args])
+
+
+@app.command(context_settings=_OPEN_ENDED)
+def run(
+    context: typer.Context,
+    workload: Target,
+    out: Annotated[Path | None, typer.Option(help="Where to save it: a file, or under torchrun a folder.")] = None,
+    world_size: Ranks = None,
+    device: Device = None,
+) -> None:
+    """Measure a workload, here or under torchrun. Any setting of Lab.run may follow, as in --bucket-cap-mb 5."""
+    with _plain_errors():
+        settings = _settings(context.args)
+        checked, chosen = dplab.Settings().changed(**settings), _workload(workload)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            from dplab.worker.launched import run_as_rank
+
+            if world_size:
+                raise ValueError(
+                    "Under torchrun, --nnodes and --nproc-per-node give the ranks; leave --world-size out."
+                )
+            run_as_rank(chosen, checked, out := out or Path("runs/dplab"), device)
+            if os.environ["RANK"] == "0":
+                typer.echo(f"{dplab.load(out)}\nRecorded in {out}")
+            return
+        with dplab.Lab(world_size, device) as workers:
+            measured = workers.run(chosen, **settings)
+        typer.echo(measured)
+        if out:
+            measured.save(out)
+
+
+@app.command(context_settings=_OPEN_ENDED)
+def tune(
+    context: typer.Context, workload: Target, world_size: Ranks = None, device: Device = None, as_json: AsJson = False
+) -> None:
+    """Find the best buckets for DistributedDataParallel. Settings of Lab.run may follow."""
+    with _plain_errors(), contextlib.redirect_stdout(sys.stderr):
+        chosen, settings = _workload(workload), _settings(context.args)
+        with dplab.Lab(world_size, device) as workers:
+            tuning = workers.tune(chosen, **settings)
+    answer = {"kwargs": tuning.kwargs, "gain": tuning.gain._asdict(), "source": tuning.timeline.source}
+    typer.echo(json.dumps(answer) if as_json else tuning)
+
+
+@app.command()
+def report(
+    path: Saved,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(help="Also write one offline page.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Also write a trace for Perfetto.")] = None,
+) -> None:
+    """Summarise and diagnose a run."""
+    with _plain_errors():
+        loaded = dplab.load(path)
+        for output, write in ((html, loaded.to_html), (trace, loaded.to_trace)):
+            if output and output.resolve() == path.resolve():
+                raise ValueError(f"{output} is the run itself; write to another file.")
+            if output:
+                write(output)
+    diagnosis = dplab.diagnose(loaded)
+    facts = {"label": loaded.label, "source": loaded.source, "steps": len(loaded.step_numbers), "notes": loaded.notes}
+    numbers = {"summary": loaded.medians, "findings": [finding._asdict() for finding in diagnosis]}
+    typer.echo(json.dumps(facts | numbers, indent=2) if as_json else f"{loaded}\n\n{diagnosis}")
+
+
+@app.command()
+def compare(
+    before: Saved,
+    after: Saved,
+    threshold: Annotated[float, typer.Option(min=0, help="The slowdown that is tolerated, in percent.")] = 5,
+) -> None:
+    """Exit with 1 if AFTER's steps are slower than BEFORE's by more than both the threshold and the noise."""
+    from dplab.core.significance import CONFIDENCE, unpaired_gain
+
+    with _plain_errors():
+        runs = dplab.load(before), dplab.load(after)
+        gain = unpaired_gain(*(own.step_ms.tolist() for own in runs))
+    slower = -gain.share > threshold / 100 and gain.high < 0
+    for path, own in zip((before, after), runs, strict=True):
+        typer.echo(f"{path}: {own.label}; {own.source}\n  {own.headline}")
+    change = f"{-gain.share:+.1%} ({-gain.high:+.1%} to {-gain.low:+.1%} at {CONFIDENCE:.0%} confidence)"
+    typer.echo(f"Step time {change}: {'SLOWER' if slower else 'no slowdown'} beyond {threshold:g}% and the noise.")
+    raise typer.Exit(SLOWER if slower else 0)

@@ -16,6 +16,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("namespaces"):
+        from support.hosts import has_namespaces
+
+        if not has_namespaces():
+            pytest.skip("needs unshare, ip, and the right to make namespaces")
     if item.get_closest_marker("browser"):
         from support.browser import CHROMIUM
 

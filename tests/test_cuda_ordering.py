@@ -85,6 +85,19 @@ def test_events_are_reused_but_never_before_they_are_read(gpu):
     assert made[-1] == made[5]
 
 
+def test_only_the_compute_streams_wait_counts_as_blocked(gpu):
+    probe, side, weights = make_probe(), gpu.Stream(), torch.zeros(4)
+    probe.begin_step(0)
+    probe.enter("forward")
+    with gpu.stream(side):  # as FSDP prefetches
+        probe.collective("all_gather", [weights], 16, partial(gpu.all_reduce, weights, 8)).wait()
+    gpu.kernel(3)
+    probe.collective("broadcast", [weights], 16, partial(gpu.all_reduce, weights, 4)).wait()
+    probe.end_step(0)
+    (stamps,) = probe.finished_steps(wait=True)
+    assert times(stamps, "blocked") == [(3, 12)]
+
+
 def test_the_model_catches_a_future_without_devices(gpu, monkeypatch):
     monkeypatch.setattr(torch.futures, "Future", lambda devices: gpu.Future())
     with pytest.raises(Race):

@@ -2,12 +2,14 @@
 
 import statistics
 import time
+from importlib.util import find_spec
 
 import pytest
 import torch
 from support import bare, models
 
 import dplab
+from dplab.core.strategies import STRATEGIES
 
 pytestmark = pytest.mark.gpu
 
@@ -131,6 +133,47 @@ def test_the_emulated_link_and_calibration(gpu_lab):
     assert run.summary()["step_ms"] > expected_ms
     curve = gpu_lab.calibrate().curve
     assert curve[-1][1] > curve[0][1] > 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"strategy": name} for name in STRATEGIES),
+        *({"strategy": "bucketed", "all_reduce": a} for a in ("ring", "tree")),
+    ],
+    ids=str,
+)
+def test_each_strategy_equals_one_process(gpu_lab, settings):
+    if settings["strategy"].startswith("deepspeed") and not find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+    run = gpu_lab.run(models.tied(), steps=3, warmup=2, accumulate=2, max_grad_norm=0.05, **settings)
+    expected, _ = models.train_alone(models.tied(), gpu_lab.world_size, 5, 2, 0.05)
+    torch.testing.assert_close(gpu_lab.state_dict(), expected, rtol=1e-3, atol=1e-4)
+    assert gpu_lab.world_size == 1 or run.summary()["exposed_ms"] > 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"gradient_dtype": "bf16"}, {"powersgd_rank": 4}, {"compile": True}, {"sync_batch_norm": True}],
+    ids=str,
+)
+def test_hooks_compilation_and_synchronised_batch_norm(gpu_lab, settings):
+    plain = gpu_lab.run(models.with_batch_norm(), steps=3, warmup=3).losses
+    assert gpu_lab.run(models.with_batch_norm(), steps=3, warmup=3, **settings).losses == pytest.approx(plain, rel=0.05)
+
+
+def test_a_recording_leaves_the_weights_alone(gpu_lab, tmp_path):
+    def train(rank, device):
+        model, step, optimizer = bare.trainer(spinning(), rank, device)
+        with dplab.record(model, optimizer, tmp_path):
+            for _ in range(6):
+                step()
+        return {name: tensor.cpu() for name, tensor in model.module.state_dict().items()}
+
+    expected = gpu_lab.call(lambda *seat: bare.weights(spinning(), *seat, 6))[0]
+    torch.testing.assert_close(gpu_lab.call(train)[0], expected, rtol=0, atol=0)
+    numbers = dplab.load(tmp_path).summary()
+    assert numbers["forward_ms"] > numbers["optimizer_ms"] > 0
 
 
 def test_out_of_memory_leaves_a_working_lab(gpu_lab):

@@ -10,8 +10,8 @@ from support import models
 from support.timelines import one_rank
 
 import dplab
-from dplab.control.comparison import paired_gain, student_t
 from dplab.core.link import Contention
+from dplab.core.significance import paired_gain, student_t
 from dplab.core.tables import COLLECTIVES
 
 MB = 10**6

@@ -7,13 +7,12 @@ import msgspec
 import numpy as np
 
 from dplab.core.facts import Facts
-from dplab.core.messages import Buckets, Held
-from dplab.core.stamps import Stamps, gradient_shares, to_rank_step
+from dplab.core.learning import Learning
+from dplab.core.stamps import Stamps, to_rank_step
 from dplab.core.tables import Tables
 from dplab.core.timeline import Timeline
 from dplab.core.units import format_ms
 
-_GRADIENT_SAMPLES_KEPT = 32
 _TOLERATED_OVERRUN = 0.1  # of the time that the emulated link allows
 
 
@@ -21,11 +20,13 @@ class Collector:
     """Keeps the latest `window` steps that every rank has finished."""
 
     def __init__(self, facts: Facts, window: int | None = None) -> None:
-        self.facts = facts
         self.steps: deque[Sequence[Stamps]] = deque(maxlen=window)
+        self._learning = Learning(facts)
         self._partial: defaultdict[int, dict[int, Stamps]] = defaultdict(dict)
-        self._held: dict[int, Held] = {}
-        self._shares: deque[list[float]] = deque(maxlen=_GRADIENT_SAMPLES_KEPT)
+
+    @property
+    def facts(self) -> Facts:
+        return self._learning.known
 
     def inherit(self, earlier: "Collector") -> tuple[int, ...]:
         """Go on from steps of the same model under another cap. Returns the order of its gradients if that
@@ -35,19 +36,14 @@ class Collector:
         uniform = len({(parameter.dtype, parameter.sparse) for parameter in facts.parameters}) == 1
         if not (earlier.steps and plain and uniform and not facts.parameters[0].sparse):
             return ()
-        self._shares, self._held = earlier._shares.copy(), earlier._held
+        self._learning.inherit(earlier._learning)
         return tuple(index for bucket in facts.buckets for index in bucket)
 
     def take(self, rank: int, message: object) -> bool:
         """Whether this message completed a step."""
-        if isinstance(message, Buckets):
-            self.facts = msgspec.structs.replace(self.facts, buckets=message.members)
-        if isinstance(message, Held):
-            self._held[rank] = message
+        self._learning.take(rank, message)
         if not isinstance(message, Stamps):
             return False
-        if message.gradients:
-            self._shares.append(gradient_shares(message))
         if message.step < 0:
             return False
         arrived = self._partial[message.step]
@@ -63,12 +59,8 @@ class Collector:
         origin_s = min(stamps.phases[0][1] for stamps in steps[0])
         tables = Tables.of(to_rank_step(rank, own, origin_s) for step in steps for rank, own in enumerate(step))
         every = [stamps for step in steps for stamps in step]
-        shares = list(self._shares)
         facts = msgspec.structs.replace(
-            self.facts,
-            gradient_shares=tuple(np.median(shares, axis=0).tolist()) if shares else (),
-            memory=tuple(held.memory for _, held in sorted(self._held.items())),
-            moments=max((held.moments for held in self._held.values()), default=0),
+            self._learning.facts(),
             clock_error_ms=max(stamps.clock_error_s for stamps in every) * 1e3,
             notes=(*self.facts.notes, *self._caveats(every)),
         )

@@ -18,7 +18,7 @@ from dplab.core.facts import Facts, Hardware
 from dplab.core.link import Link
 from dplab.core.settings import Settings
 
-_INTERRUPT_PATIENCE_S = 0.4
+_INTERRUPT_PATIENCE_S = 0.2
 
 
 class Background(Protocol):
@@ -159,12 +159,15 @@ class Turn:
             hardware=crew.hardware,
             settings=settings,
             parameters=crew.model.parameters,
+            frozen_bytes=crew.model.frozen_bytes,
             calibration=crew.calibration,
             notes=(*crew.pool.caveats, *crew.model.notes),
         )
         return Collector(facts, window)
 
-    def train(self, collector: Collector, on_step: Callable[[], object] = lambda: None, after: Collector | None = None) -> None:
+    def train(
+        self, collector: Collector, on_step: Callable[[], object] = lambda: None, after: Collector | None = None
+    ) -> None:
         """Train under the collector's settings; `after` steps that differ only in their cap, with no warm-up."""
 
         def on_message(rank: int, message: object) -> None:
@@ -174,7 +177,13 @@ class Turn:
         settings = collector.facts.settings
         order = collector.inherit(after) if after else ()
         try:
-            self.ask(messages.Train(settings.changed(warmup=0) if order else settings, order), settings.timeout_s, on_message)
+            self.ask(
+                messages.Train(
+                    settings.changed(warmup=0) if order else settings, order, eager=collector.steps.maxlen is not None
+                ),
+                settings.timeout_s,
+                on_message,
+            )
         except WorkerError as error:
             error.timeline = collector.timeline()
             raise

@@ -11,14 +11,15 @@ from tqdm.auto import tqdm
 
 from dplab import workloads
 from dplab.control import tuner
-from dplab.control.comparison import FEWEST_ROUNDS
 from dplab.control.crew import BACKGROUND, Crew, Turn, clear_the_way
 from dplab.control.parcels import pack, pack_workload
 from dplab.control.placement import Placement
 from dplab.control.tuning import Tuning
 from dplab.core import checks, messages
+from dplab.core.comparison import Comparison
 from dplab.core.link import Link
 from dplab.core.settings import Settings
+from dplab.core.significance import FEWEST_ROUNDS
 from dplab.core.timeline import Timeline
 from dplab.core.workload import Workload
 
@@ -78,6 +79,19 @@ class Lab:
         self.last = collector.timeline()
         assert self.last
         return self.last
+
+    def compare(
+        self,
+        workload: Workload | str = workloads.DEFAULT,
+        strategies: Iterable[str | Mapping[str, Any]] = ("parameter-server", "naive", "ddp", "zero1", "zero3"),
+        **settings: Any,
+    ) -> Comparison:
+        """Run each strategy under `settings`. In place of a name, a dict gives that run's own settings."""
+        listed = [strategies] if isinstance(strategies, str) else strategies
+        arms = [settings | ({"strategy": own} if isinstance(own, str) else dict(own)) for own in listed]
+        for arm in arms:  # refuse before anything has run
+            Settings().changed(**arm)
+        return Comparison(*(self.run(workload, **arm) for arm in arms))
 
     def calibrate(self) -> Link:
         """Measure the real link. Later runs carry the result, and `predict` uses it unless given another."""

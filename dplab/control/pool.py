@@ -1,5 +1,6 @@
 """One generation of worker processes: started together, asked together, ended together."""
 
+import contextlib
 import os
 import pickle
 import queue
@@ -18,7 +19,7 @@ from dplab.core.facts import Hardware
 
 Listener = Callable[[int, Any], None]
 
-_TICK_S = 0.1
+_TICK_S = 0.25
 _DEATH_NOTICE_S = 0.1  # a dead rank's peers may report their follow-on errors before its death is seen
 _SLOWEST_IMPORT_S = 300.0
 
@@ -111,53 +112,59 @@ class Pool:
                 continue
             checked_at = now
             if now > self._give_up_at:
+                self._last_words(listen)
                 raise Abandoned
             # A child that a rank forked keeps the pipe open, so a death can come without Gone.
             if self._events.empty() and (dead := self.dead()):
-                raise self._death(dead)
+                raise self._failure(dead.rank, Gone(), listen)
             if (board := self._board.snapshot()) != seen:
                 seen, moved_at = board, now
             elif now - moved_at > timeout_s:
-                self._raise_if_hung(now - moved_at, timeout_s)
+                self._raise_if_hung(now - moved_at, timeout_s, listen)
         self.busy = False
         results, self._answers = [self._answers[worker.rank] for worker in self.workers], {}
         return results
 
     def _take(self, rank: int, message: object, listen: Listener) -> None:
         match message:
-            case messages.Failed():
+            case messages.Failed() | Gone():
                 raise self._failure(rank, message, listen)
-            case Gone():
-                raise self._death(self.workers[rank])
             case Printed(line):
                 self._last_output.append((rank, line))
             case messages.Done(result):
                 self._answers[rank] = result
         listen(rank, message)
 
-    def _failure(self, rank: int, failure: messages.Failed, listen: Listener) -> Exception:
-        deadline = time.monotonic() + _DEATH_NOTICE_S
-        while (remaining := deadline - time.monotonic()) > 0:
-            try:
-                peer, message = self._events.get(timeout=remaining)
-            except queue.Empty:
-                break
-            if not isinstance(message, messages.Failed):
-                self._take(peer, message, listen)
-        if dead := self.dead():
-            return self._death(dead)
-        return blame.raised(rank, failure, self._position(rank))
+    def _last_words(self, listen: Listener) -> list[int]:
+        """Take in what the ranks have already said, finished steps above all. Returns the ranks that are gone."""
+        for worker in self.workers:
+            worker.drain()
+        gone, deadline = [], time.monotonic() + _DEATH_NOTICE_S
+        with contextlib.suppress(queue.Empty):
+            while (remaining := deadline - time.monotonic()) > -_DEATH_NOTICE_S:
+                rank, message = self._events.get(timeout=max(remaining, 0))
+                if isinstance(message, Gone):
+                    gone.append(rank)
+                elif not isinstance(message, messages.Failed):
+                    self._take(rank, message, listen)
+        return gone
 
-    def _death(self, worker: WorkerProcess) -> Exception:
-        output = [line for rank, line in self._last_output if rank == worker.rank]
-        return blame.died(worker, self._position(worker.rank), output[-10:])
+    def _failure(self, rank: int, first: messages.Failed | Gone, listen: Listener) -> Exception:
+        gone = self._last_words(listen)
+        dead = self.workers[rank] if isinstance(first, Gone) else self.workers[gone[0]] if gone else self.dead()
+        if dead:
+            output = [line for own, line in self._last_output if own == dead.rank]
+            return blame.died(dead, self._position(dead.rank), output[-10:])
+        assert isinstance(first, messages.Failed)
+        return blame.raised(rank, first, self._position(rank))
 
-    def _raise_if_hung(self, still_s: float, timeout_s: float) -> None:
+    def _raise_if_hung(self, still_s: float, timeout_s: float, listen: Listener) -> None:
         positions = [self._position(worker.rank) for worker in self.workers]
         waiting = [worker for worker in self.workers if worker.rank not in self._answers]
         # Importing the user's libraries can take long, and a short timeout_s is not meant for that.
         importing = any(positions[w.rank].phase == "loading" and not w.is_stopped() for w in waiting)
         if waiting and (not importing or still_s > _SLOWEST_IMPORT_S):
+            self._last_words(listen)
             raise blame.hung(waiting, positions, timeout_s)
 
     def _position(self, rank: int) -> Position:

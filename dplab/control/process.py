@@ -21,6 +21,7 @@ from dplab.core.board import nameless_file
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+_QUIET_S = 1.0
 _LONGEST_LINE = 2**16
 
 
@@ -42,10 +43,13 @@ class WorkerProcess:
         self.rank = rank
         self._events = events
         self._pipe, far_end = Pipe()
+        # Steps come on a pipe of their own, which wakes nobody: waking the kernel would cost CPU ranks time.
+        self._quiet_pipe, quiet_end = Pipe(duplex=False)
+        self._draining = threading.Lock()
         self._stack = nameless_file()
         watched, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb", buffering=0)
-        fds = (far_end.fileno(), self._stack.fileno(), *shared_fds)
+        fds = (far_end.fileno(), quiet_end.fileno(), self._stack.fileno(), *shared_fds)
         environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
         environment |= _LOOPBACK_ONLY | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
         # A session of its own, because a kernel interrupt signals the kernel's whole process group.
@@ -62,6 +66,7 @@ class WorkerProcess:
         _kill_group_when_closed(watched, self.pid)
         os.close(watched)
         far_end.close()
+        quiet_end.close()
         _LIVING.add(self)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name=f"dplab-to-{rank}", daemon=True)
@@ -111,13 +116,22 @@ class WorkerProcess:
                 self._pipe.send_bytes(pickled)
                 del pickled
 
+    def drain(self) -> None:
+        with self._draining, contextlib.suppress(EOFError, OSError):
+            while self._quiet_pipe.poll():
+                self._events.put((self.rank, self._quiet_pipe.recv()))
+
     def _read(self) -> None:
         output = self._process.stdout
         assert output
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         sources, unfinished = [self._pipe.fileno(), output.fileno()], ""
         with contextlib.suppress(EOFError, OSError):
-            while ready := wait(sources):
+            while True:
+                ready = wait(sources, _QUIET_S)
+                self.drain()
+                if not ready:
+                    continue
                 # Output first, so that what a rank printed is not overtaken by its reply.
                 if output.fileno() in ready:
                     if not (chunk := os.read(output.fileno(), 2**16)):
@@ -133,7 +147,9 @@ class WorkerProcess:
                     unfinished = ""
                 if replied:
                     self._events.put((self.rank, self._pipe.recv()))
+        self.drain()
         self._events.put((self.rank, Gone()))
+        self._quiet_pipe.close()
         self._writer.join()
         self._pipe.close()
         output.close()

@@ -4,13 +4,12 @@ import random
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from dplab.control.comparison import Gain, paired_gain
 from dplab.control.crew import Turn
 from dplab.control.pool import Abandoned
 from dplab.control.tuning import Arm, Tuning
 from dplab.core.messages import Parcel
-from dplab.core.remarks import tail_tensor
 from dplab.core.settings import Settings
+from dplab.core.significance import Gain, paired_gain
 from dplab.core.timeline import Timeline
 from dplab.core.units import format_bytes, format_ms
 from dplab.simulate import planner
@@ -111,13 +110,9 @@ def _good_caps(by_cap: dict[float, float]) -> tuple[float, float]:
 
 
 def _advice(predictor: Predictor, default: Settings) -> str:
-    finest = predictor.timeline(default.changed(bucket_cap_mb=0))
-    facts = finest.facts
-    # What follows the tensor, such as a layer's bias, does not make it any less the tail.
-    tensor = tail_tensor(facts, [index for bucket in facts.buckets[-3:] for index in bucket])
-    if not tensor:
+    if not (tail := planner.unavoidable_tail(predictor)):
         return ""
-    exposed_ms = float(predictor.network(default).times_ms("all_reduce", facts.sent_bytes(tensor)))
+    facts, (tensor, exposed_ms) = predictor.run.facts, tail
     lost_ms = predictor.step_ms(default) - predictor.floor_ms()
     if exposed_ms < lost_ms / 3 or exposed_ms < 2 * _EQUAL * predictor.step_ms(default):
         return ""

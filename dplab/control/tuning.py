@@ -4,8 +4,8 @@ import html
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dplab.control.comparison import CONFIDENCE, Gain
 from dplab.core.settings import Settings
+from dplab.core.significance import CONFIDENCE, Gain
 from dplab.core.timeline import Timeline
 from dplab.core.units import format_ms, format_number
 

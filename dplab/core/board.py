@@ -71,6 +71,11 @@ class Row:
     def __init__(self, cells: "memoryview[float]") -> None:
         self._cells = cells
 
+    @classmethod
+    def private(cls) -> "Row":
+        """For a rank that nobody watches."""
+        return cls(memoryview(bytearray(8 * _ROW)).cast("d"))
+
     def begin_step(self, step: int) -> None:
         self._cells[_STEP] = step
 

@@ -1,8 +1,10 @@
 """torch's rule for cutting gradients into buckets. tests/test_bucket_rule.py holds it to real DDP."""
 
+import math
 from collections.abc import Sequence
 
 from dplab.core.facts import Parameter
+from dplab.core.metrics import Floats
 from dplab.core.settings import Settings
 from dplab.core.units import MIB
 
@@ -19,6 +21,9 @@ def limits(settings: Settings) -> list[int]:
 
 def layout(parameters: Sequence[Parameter], ready_order: Sequence[int], settings: Settings) -> Layout:
     """The steady buckets in launch order, as indices into `parameters`."""
+    if not settings.can_change_buckets:  # one for each dtype
+        dtypes = dict.fromkeys(parameter.dtype for parameter in parameters)
+        return tuple(tuple(i for i, parameter in enumerate(parameters) if parameter.dtype == dtype) for dtype in dtypes)
     if settings.strategy == "bucketed":
         return tuple(cut(parameters, range(len(parameters))[::-1], limits(settings)))
     if settings.rebuilds_buckets or settings.strategy == "horovod-style":
@@ -48,3 +53,16 @@ def cut(parameters: Sequence[Parameter], order: Sequence[int], limits: Sequence[
             filling[dtype], filled[dtype], closed[dtype] = [], 0, closed.get(dtype, 0) + 1
     # torch takes the unfilled ones from a hash map, which yields the dtype seen last first.
     return buckets + [tuple(bucket) for bucket in reversed(filling.values()) if bucket]
+
+
+def caps_for(nbytes: Floats, ends: Sequence[int]) -> tuple[float, ...]:
+    """The roundest caps at which torch closes its buckets after exactly these tensors."""
+    caps = []
+    for first, end in zip([0, *ends], ends, strict=False):
+        full = float(nbytes[first:end].sum())
+        for digits in range(21):  # 20 decimals give any whole number of bytes exactly
+            cap = math.floor(full / MIB * 10**digits) / 10**digits
+            if full - nbytes[end - 1] < int(cap * MIB) <= full:
+                break
+        caps.append(cap)
+    return tuple(caps)

@@ -51,6 +51,11 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     buckets: tuple[tuple[int, ...], ...] = ()
     # For each parameter, the share of backward that has passed when its gradient is in its bucket.
     gradient_shares: tuple[float, ...] = ()
+    knows_each_gradient: bool = True  # a trace may give only the buckets' sizes
+    has_unused_parameters: bool = False
+    frozen_bytes: int = 0
+    # Of a trace, by rank: overlap as HolisticTraceAnalysis defines it.
+    kernel_overlap: dict[int, float] = {}
     # The real link, if the lab had been calibrated.
     calibration: Link | None = None
     memory: tuple[Memory, ...] = ()  # by rank

@@ -11,7 +11,7 @@ import msgspec
 from dplab.core.settings import Settings
 
 if TYPE_CHECKING:
-    from dplab.core.facts import Parameter
+    from dplab.core.facts import Facts, Parameter
 
 PARTS = ("parameters", "gradients", "buckets", "optimizer", "activations")
 
@@ -47,8 +47,20 @@ def padded_bytes(parameter: "Parameter", ranks: int) -> int:
     return parameter.nbytes // max(rows, 1) * math.ceil(rows / ranks) * ranks
 
 
-def formula(parameters: Sequence["Parameter"], settings: Settings, ranks: int, moments: int) -> Memory:
-    """For the fullest rank, without activations. The optimizer keeps `moments` tensors for each weight."""
+def formula(facts: "Facts") -> Memory:
+    """For the fullest rank. Activations have no formula: they are the run's own."""
+    state = _trained(facts.parameters, facts.settings, facts.hardware.world_size, facts.moments)
+    frozen, stage = facts.frozen_bytes, facts.settings.traits.stage
+    sharded = stage == 3 or facts.settings.strategy == "zero2"
+    return msgspec.structs.replace(
+        state,
+        parameters=state.parameters + (frozen // facts.hardware.world_size if sharded else frozen),
+        buckets=state.buckets + frozen * (facts.settings.strategy == "zero2"),
+        activations=max((own.activations for own in facts.memory), default=0),
+    )
+
+
+def _trained(parameters: Sequence["Parameter"], settings: Settings, ranks: int, moments: int) -> Memory:
     whole = sum(parameter.nbytes for parameter in parameters)
     stage, strategy = settings.traits.stage, settings.strategy
     if strategy.startswith("deepspeed"):

@@ -3,6 +3,7 @@
 A rank answers each command with one Done or Failed, and may send Buckets, Held and Stamps before that.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dplab.core.facts import Parameter
@@ -52,6 +53,7 @@ class Model(NamedTuple):
     # Every parameter and buffer, described, for comparing the ranks.
     signature: dict[str, str]
     notes: tuple[str, ...]
+    frozen_bytes: int
 
 
 class Train(NamedTuple):
@@ -60,6 +62,7 @@ class Train(NamedTuple):
     settings: Settings
     # The order in which an earlier Train saw the gradients arrive. With it, the first step is a steady one.
     ready_order: tuple[int, ...] = ()
+    eager: bool = False  # someone is watching: wake the kernel for each step
 
 
 class Calibrate(NamedTuple):
@@ -80,6 +83,11 @@ class Call(NamedTuple):
 
 class Buckets(NamedTuple):
     members: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, buckets: Sequence[Sequence[object]], parameters: Sequence[object]) -> "Buckets":
+        index = {id(parameter): position for position, parameter in enumerate(parameters)}
+        return cls(tuple(tuple(index[id(parameter)] for parameter in bucket) for bucket in buckets))
 
 
 class Held(NamedTuple):

@@ -30,7 +30,11 @@ def union(intervals: Intervals, without: Intervals | None = None) -> Intervals:
     # One counter serves both sets: a single open veto outweighs every open interval.
     weights = (1, -(len(intervals.row) + 1))
     change = np.concatenate([np.repeat([w, -w], len(p.row)) for p, w in zip(parts, weights, strict=False)])
-    order = np.lexsort((-change, time, row))
+    # One integer key, of row and nanosecond: the parts are sorted runs, which a stable sort merely merges.
+    earliest = np.full(row.max(initial=0) + 1, np.inf)
+    np.minimum.at(earliest, row, time)
+    ticks = ((time - earliest[row]) * 1e6).astype(np.int64)
+    order = np.argsort(row * (ticks.max(initial=0) + 1) + ticks, kind="stable")
     row, time = row[order], time[order]
     inside = np.concatenate([[False], np.cumsum(change[order]) > 0])
     opens, closes = np.flatnonzero(inside[1:] > inside[:-1]), np.flatnonzero(inside[1:] < inside[:-1])
@@ -59,20 +63,29 @@ def transfer_starts(collectives: Table) -> Floats:
     return starts
 
 
+def computing(tables: Tables) -> Intervals:
+    return union(intervals_of(tables, *COMPUTE), without=intervals_of(tables, "blocked"))
+
+
 def exposed(tables: Tables) -> Intervals:
     """Where a collective runs and the rank computes nothing."""
-    computing = union(intervals_of(tables, *COMPUTE), without=intervals_of(tables, "blocked"))
-    return union(intervals_of(tables, *COLLECTIVES), without=computing)
+    return union(intervals_of(tables, *COLLECTIVES), without=computing(tables))
 
 
 def sent_bytes(tables: Tables, world_size: int) -> Floats:
     """What each rank puts on its link, by the usual ring algorithms. Rank 0 is the root of a gather or scatter."""
     spans = tables.spans[is_kind(tables.spans, *COLLECTIVES)]
     share = (world_size - 1) / world_size
-    factors = {"all_reduce": (2 * share,) * 2, "gather": (1, 0), "scatter": (0, world_size - 1), "send": (1, 1), "recv": (0, 0)}
+    factors = {
+        "all_reduce": (2 * share,) * 2,
+        "gather": (1, 0),
+        "scatter": (0, world_size - 1),
+        "send": (1, 1),
+        "recv": (0, 0),
+    }
     by_kind = np.array([factors.get(kind, (share, share)) for kind in KINDS], np.float64)
     sent = spans["nbytes"] * by_kind[spans["kind"], (spans["rank"] == 0).astype(np.intp)]
-    return np.bincount(_step_rows(tables, spans), sent, len(tables.steps)).round()
+    return np.bincount(_step_rows(tables, spans), sent, len(tables.steps)).astype(np.float64).round()
 
 
 def per_rank_step(tables: Tables) -> dict[str, Floats]:

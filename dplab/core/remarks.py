@@ -12,7 +12,12 @@ _NOTICEABLE_SHARE_OF_STEP = 0.02
 
 
 def remarks(facts: Facts, step: Tables) -> list[str]:
-    if not facts.buckets or not facts.settings.can_change_buckets or facts.settings.powersgd_rank:
+    if (
+        not facts.buckets
+        or not facts.knows_each_gradient
+        or not facts.settings.can_change_buckets
+        or facts.settings.powersgd_rank
+    ):
         return []
     return [remark for remark in (_tail(facts, step), _oversized(facts)) if remark]
 

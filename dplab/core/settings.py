@@ -116,7 +116,9 @@ class Settings:
 
     def ddp_kwargs(self) -> dict[str, Any]:
         """The arguments of DistributedDataParallel that differ from its defaults."""
-        values = {name: getattr(self, name) for name in sorted(DDP_OPTIONS) if getattr(self, name) != getattr(Settings, name)}
+        values = {
+            name: getattr(self, name) for name in sorted(DDP_OPTIONS) if getattr(self, name) != getattr(Settings, name)
+        }
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def describe(self) -> str:

@@ -29,6 +29,8 @@ class Stamps(NamedTuple):
     provisional: bool  # DDP had not yet rebuilt its buckets
     overrun_s: float  # how much longer the real backend took than the emulated link allows
     clock_error_s: float
+    batch_hash: int = 0
+    weights_hash: int = 0
 
 
 _NAMES = {
@@ -51,7 +53,10 @@ def to_rank_step(rank: int, stamps: Stamps, origin_s: float) -> RankStep:
     last_end: dict[int, float] = {}
     # gloo hands collectives, in order, to the first of its threads that is free.
     threads_free = [-math.inf] * GLOO_THREADS
-    for order, (kind, phase, nbytes, bucket, full, ready, start, end) in enumerate(stamps.collectives):
+    # A loop's own collectives before forward may be left out on one rank, with its evaluation; so count from forward.
+    leading = sum(stamps.phases[phase][0] == "data" and phase <= 1 for _, phase, *_ in stamps.collectives)
+    for position, (kind, phase, nbytes, bucket, full, ready, start, end) in enumerate(stamps.collectives):
+        order = position - leading - (position < leading)
         free = heapq.heapreplace(threads_free, end)
         start = min(max(ready, free) if start is None else start, end)
         name = _NAMES.get((kind, stamps.phases[phase][0]), kind)
@@ -75,14 +80,25 @@ def to_rank_step(rank: int, stamps: Stamps, origin_s: float) -> RankStep:
     spans += [Span("blocked", "blocked", ms(start), ms(end)) for start, end in stamps.blocked]
     spans.sort(key=lambda span: span.start_ms)
     start, end = stamps.phases[0][1], stamps.phases[-1][1]
-    return RankStep(rank, stamps.step, ms(start), ms(end), spans, stamps.loss, stamps.samples, stamps.peak_bytes)
+    return RankStep(
+        rank,
+        stamps.step,
+        ms(start),
+        ms(end),
+        spans,
+        stamps.loss,
+        stamps.samples,
+        stamps.peak_bytes,
+        stamps.batch_hash,
+        stamps.weights_hash,
+    )
 
 
 def gradient_shares(stamps: Stamps) -> list[float]:
     """For each parameter, how far the step's last backward had come when its gradient was ready."""
     assert stamps.gradients is not None
     start = max(time for name, time in stamps.phases if name == "backward")
-    end = max(full for _, _, _, _, full, *_ in stamps.collectives if full is not None)
+    end = max((full for _, _, _, _, full, *_ in stamps.collectives if full is not None), default=start)
     length = max(end - start, 1e-9)
     # DDP counts an unused parameter as ready from the start.
     return [0.0 if time is None else min(max((time - start) / length, 0.0), 1.0) for time in stamps.gradients]

@@ -1,5 +1,6 @@
 """The two tables behind every Timeline, and the rows that fill them."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,17 +9,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 COMPUTE = ("data", "forward", "backward", "copy_out", "optimizer")
-COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce", "gather", "scatter", "send", "recv")
+COLLECTIVES = (
+    "all_reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "reduce",
+    "gather",
+    "scatter",
+    "send",
+    "recv",
+    "all_to_all",
+    "other",
+)
 # `blocked` lies inside a compute span, where that stood still for a collective.
 # Saved runs store positions in this tuple: only ever append to it.
 KINDS = (*COMPUTE, "blocked", "queued", *COLLECTIVES)
 KIND = {kind: code for code, kind in enumerate(KINDS)}
 
+_SPANS_IN_PIECE = 50_000
+
 Table = NDArray[Any]
 
 STEP_ROW = np.dtype(
     [("rank", "<i4"), ("step", "<i4"), ("start_ms", "<f8"), ("end_ms", "<f8"), ("loss", "<f8"),
-     ("samples", "<i8"), ("peak_bytes", "<i8")]
+     ("samples", "<i8"), ("peak_bytes", "<i8"), ("batch_hash", "<u4"), ("weights_hash", "<u4")]
 )  # fmt: skip
 SPAN_ROW = np.dtype(
     [("rank", "<i4"), ("step", "<i4"), ("kind", "u1"), ("name", "<i4"), ("start_ms", "<f8"),
@@ -45,6 +60,8 @@ class RankStep(NamedTuple):
     loss: float = float("nan")
     samples: int = 0
     peak_bytes: int = 0
+    batch_hash: int = 0  # 0: not taken
+    weights_hash: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,8 +73,9 @@ class Tables:
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, rank_steps: Iterable[RankStep]) -> "Tables":
-        names: dict[str, int] = {}
+    def of(cls, rank_steps: Iterable[RankStep], names: dict[str, int] | None = None) -> "Tables":
+        """`names` gives the codes of names that are already known, and gains the new ones."""
+        names = {} if names is None else names
         steps, spans = [], []
         for rank, step, start, end, own, *rest in sorted(rank_steps, key=lambda row: (row.step, row.rank)):
             steps.append((rank, step, start, end, *rest))
@@ -65,8 +83,22 @@ class Tables:
         return cls(np.array(steps, STEP_ROW), np.array(spans, SPAN_ROW), tuple(names))
 
     def only(self, step: int) -> "Tables":
+        return self._between(step, step + 1)
+
+    def last(self, count: int) -> "Tables":
+        numbers = np.unique(self.steps["step"])
+        return self._between(int(numbers[-count:][0]), int(numbers[-1]) + 1)
+
+    def pieces(self) -> list["Tables"]:
+        """Runs of whole steps, with a bounded number of spans in each."""
+        starts = np.unique([self.steps["step"][0], *self.spans["step"][::_SPANS_IN_PIECE]]).tolist()
+        ends = [*starts[1:], int(self.steps["step"][-1]) + 1]
+        return [self._between(first, end) for first, end in zip(starts, ends, strict=True)]
+
+    def _between(self, first: int, end: int) -> "Tables":
         def rows(table: Table) -> Table:
-            return table[slice(*np.searchsorted(table["step"], [step, step + 1]))]
+            # NumPy's own search would first copy the whole column.
+            return table[bisect_left(table["step"], first) : bisect_left(table["step"], end)]
 
         return Tables(rows(self.steps), rows(self.spans), self.names)
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dplab.core import metrics
+from dplab.core import metrics, runfile
+from dplab.core.chrome_trace import write_trace
 from dplab.core.facts import Facts
 from dplab.core.memory import PARTS
 from dplab.core.remarks import remarks
@@ -39,7 +40,12 @@ class Timeline:
 
     @property
     def label(self) -> str:
-        return f"{self.facts.workload}: {self.settings.describe()}"
+        unknown = self.facts.origin == "imported" and not self.facts.knows_each_gradient  # how the job was set up
+        return self.facts.workload if unknown else f"{self.facts.workload}: {self.settings.describe()}"
+
+    @property
+    def title(self) -> str:
+        return self.label + (f" ({plural(len(self.facts.buckets), 'bucket')})" if self.facts.buckets else "")
 
     @cached_property
     def notes(self) -> list[str]:
@@ -61,7 +67,9 @@ class Timeline:
         """One row for each rank in each step: its times, loss, samples and peak memory."""
         steps = self.tables.steps
         sent = {"sent_bytes": metrics.sent_bytes(self.tables, self.world_size)}
-        return _frame({name: steps[name] for name in steps.dtype.names or ()} | metrics.per_rank_step(self.tables) | sent)
+        return _frame(
+            {name: steps[name] for name in steps.dtype.names or ()} | metrics.per_rank_step(self.tables) | sent
+        )
 
     @cached_property
     def memory(self) -> "pd.DataFrame":
@@ -88,12 +96,23 @@ class Timeline:
 
     @cached_property
     def per_step(self) -> dict[str, metrics.Floats]:
-        return metrics.per_step(self.tables, self.world_size)
+        # In pieces that stay in the cache, which also bounds the memory that a long recording needs.
+        pieces = [metrics.per_step(piece, self.world_size) for piece in self.tables.pieces()]
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    @cached_property
+    def step_ms(self) -> metrics.Floats:
+        """Each step's length, as the mean over ranks."""
+        steps = self.tables.steps
+        return (steps["end_ms"] - steps["start_ms"]).reshape(len(self.step_numbers), -1).mean(1)
 
     @cached_property
     def medians(self) -> dict[str, float]:
         """The numbers of `summary`, without pandas."""
-        return {name: float(np.median(column)) for name, column in self.per_step.items()}
+        columns = self.per_step.items()
+        return {
+            name: float(np.median(column)) for name, column in columns if name != "loss" or not np.isnan(column).all()
+        }
 
     def summary(self) -> "pd.Series[float]":
         """Per step: the mean over ranks, then the median over steps. Its name says where they come from."""
@@ -108,14 +127,16 @@ class Timeline:
     @cached_property
     def typical_step(self) -> int:
         """The step of median length, which charts show unless asked for another."""
-        by_length = np.argsort(self.per_step["step_ms"], kind="stable")
+        by_length = np.argsort(self.step_ms, kind="stable")
         return self.step_numbers[by_length[(len(by_length) - 1) // 2]]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the run to one file, for `dplab.load`. An earlier file is replaced whole or not at all."""
-        from dplab.core.runfile import save
+        runfile.save(self.facts, self.tables, path)
 
-        save(self, path)
+    def to_trace(self, path: str | PathLike[str]) -> None:
+        """Write a JSON trace that Perfetto opens."""
+        write_trace(self.facts, self.tables, path)
 
     def to_html(self, path: str | PathLike[str]) -> None:
         """Write the chart, summary and buckets as one page that needs no network."""
@@ -131,8 +152,7 @@ class Timeline:
         return f"{what}: {step}, communication {comm}, exposed {exposed}, overlap {numbers['overlap']:.0%}."
 
     def __repr__(self) -> str:
-        title = f"{self.label} ({plural(len(self.facts.buckets), 'bucket')})"
-        return "\n".join([title, self.source, self.headline, *self.notes])
+        return "\n".join([self.title, self.source, self.headline, *self.notes])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         from dplab.view.gantt import gantt

@@ -22,11 +22,17 @@ class Round(NamedTuple):
     nbytes: Floats
     returns_ms: float  # from the start of backward until its copy-out is done
     optimizer_ms: float
+    kind: str = "all_reduce"  # of the buckets' collectives
+    weights: tuple[str, Floats, Floats] = ("broadcast", np.zeros(0), np.zeros(0))  # sent after it: kind, bytes, ms
 
     def step_ms(self, accumulate: int, rounds: int) -> float:
         synchronised = sum(ms for _, ms in self.broadcasts) + self.returns_ms
         quiet = (accumulate - rounds) * self.quiet_backward_ms
-        return accumulate * (self.data_ms + self.forward_ms) + quiet + rounds * synchronised + self.optimizer_ms
+        return accumulate * (self.data_ms + self.forward_ms) + quiet + rounds * synchronised + self.updating_ms
+
+    @property
+    def updating_ms(self) -> float:
+        return self.optimizer_ms + float(self.weights[2].sum())
 
 
 class _Sheet:
@@ -49,7 +55,7 @@ class _Sheet:
 
     def tables(self, step_ms: float, samples: int) -> Tables:
         spans = np.hstack(self._parts).ravel()
-        steps = np.array([(rank, 0, 0.0, step_ms, np.nan, samples, 0) for rank in self._ranks[:, 0]], STEP_ROW)
+        steps = np.array([(rank, 0, 0.0, step_ms, np.nan, samples, 0, 0, 0) for rank in self._ranks[:, 0]], STEP_ROW)
         return Tables(steps, spans[np.lexsort((spans["start_ms"], spans["rank"]))], tuple(self._names))
 
 
@@ -82,7 +88,15 @@ def draw_step(
         order += len(numbers)
         sheet.add("backward", now, ready[:, -1:])
         sheet.add("queued", ready, start, names, **about)
-        sheet.add("all_reduce", start, end, names, **about)
+        sheet.add(one.kind, start, end, names, **about)
         sheet.add("copy_out", end[-1], now := np.full_like(now, now.max() + one.returns_ms), ["copy-out"])
-    sheet.add("optimizer", now, now + one.optimizer_ms)
-    return sheet.tables(max(step_ms, now.max() + one.optimizer_ms), samples)
+    kind, sizes, takes_ms = one.weights
+    stepping = np.array(ranks)[:, None] == 0 if kind == "scatter" and len(sizes) else True  # only the server steps
+    sheet.add("optimizer", now, now + one.updating_ms)
+    if len(sizes):
+        ends = now + one.optimizer_ms + np.cumsum(takes_ms)
+        starts = ends - takes_ms
+        starts[:, :1] -= one.optimizer_ms * ~np.asarray(stepping)
+        sheet.add(kind, starts, ends, ["weights"] * len(sizes), nbytes=sizes, order=order + np.arange(len(sizes)))
+        sheet.add("blocked", starts[:, :1], ends[:, -1:])
+    return sheet.tables(max(step_ms, now.max() + one.updating_ms), samples)

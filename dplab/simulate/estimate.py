@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dplab import workloads
 from dplab.core import buckets, checks
 from dplab.core.facts import Facts, Hardware
+from dplab.core.memory import Memory, formula
 from dplab.core.messages import Model
 from dplab.core.settings import Settings
 from dplab.core.timeline import Timeline
@@ -19,6 +21,7 @@ from dplab.simulate.drawing import Round, draw_step
 from dplab.simulate.replay import Replay, copied_out_ms
 from dplab.worker import torch_private
 from dplab.worker.batches import Batches
+from dplab.worker.ledger import Activations
 from dplab.worker.model import build_module, describe, trainable
 from dplab.worker.step import scalar_loss
 
@@ -32,6 +35,7 @@ _MOST_MEMORY_SHARE = 0.3
 class _Count(NamedTuple):
     model: Model
     samples: int
+    activations: int
     forward: int
     ready: dict[int, int]  # backward's FLOPs until each parameter's gradient, in the order of arrival
 
@@ -66,11 +70,14 @@ def estimate(workload: Workload | str, *, step_ms: float | None = None, tflops: 
         parameters=parameters,
         buckets=buckets.layout(parameters, order, settings),
         gradient_shares=tuple((ready_ms / ready_ms.max()).tolist()),
+        frozen_bytes=count.model.frozen_bytes,
+        memory=(Memory(activations=count.activations),),
         notes=(
             f"Estimated from shapes: {format_number(flops / 1e12)} TFLOP a step, scaled to {format_ms(total_ms)} "
             f"on one GPU; {memory_share:.0%} of that is assumed to go to copies and the optimizer.",
         ),
     )
+    facts = msgspec.structs.replace(facts, memory=(formula(facts),))
     full_ms = np.array([ready_ms[list(bucket)].max() for bucket in facts.buckets])
     alone = Replay(*[np.maximum.accumulate(full_ms)] * 2)
     sizes = np.array(facts.bucket_bytes(), np.float64)
@@ -99,6 +106,7 @@ def _count(given: Workload | str) -> _Count:
     if not all(parameter.is_meta for parameter in named.values()):
         raise ValueError("The model holds real weights; pass a factory that builds it, from its config if need be.")
     ready: dict[int, int] = {}
+    saved = Activations()
     counter = FlopCounterMode(display=False)
 
     def on_gradient(index: int, _: object) -> None:
@@ -109,7 +117,8 @@ def _count(given: Workload | str) -> _Count:
             hooks = [
                 p.register_post_accumulate_grad_hook(partial(on_gradient, i)) for i, p in enumerate(named.values())
             ]
-            loss = scalar_loss(workload.loss(module, batch))
+            with saved:
+                loss = scalar_loss(workload.loss(module, batch))
             forward = counter.get_total_flops()
             loss.backward()
     except (RuntimeError, NotImplementedError) as error:
@@ -122,4 +131,4 @@ def _count(given: Workload | str) -> _Count:
     module.zero_grad()
     if unused := [name for index, name in enumerate(named) if index not in ready]:
         raise ValueError(f"No gradient reached {unused[0]}; freeze it with requires_grad_(False).")
-    return _Count(describe(module, workload.name), samples, forward, ready)
+    return _Count(describe(module, workload.name), samples, saved.nbytes, forward, ready)

@@ -9,6 +9,7 @@ import numpy as np
 from dplab.core import buckets
 from dplab.core.facts import Parameter
 from dplab.core.metrics import Floats
+from dplab.core.remarks import tail_tensor
 from dplab.core.settings import Settings
 from dplab.core.units import MIB
 from dplab.simulate.replay import replay
@@ -67,7 +68,7 @@ def plans(predictor: Predictor, settings: Settings) -> list[tuple[float, ...]]:
     sizes = np.diff(np.cumsum(sent)[ends - 1], prepend=0.0)
     ready_ms = replay(work_ms[ends - 1], sizes, unlaunched).ready
     found = best_cuts(ready_ms, sizes, lambda n: network.times_ms("all_reduce", n), network.launch_ms, _MOST_BUCKETS)
-    return [caps_for(own, [int(ends[end - 1]) for end in plan]) for plan in found[1:]]
+    return [buckets.caps_for(own, [int(ends[end - 1]) for end in plan]) for plan in found[1:]]
 
 
 def _possible_ends(nbytes: Floats) -> np.ndarray:
@@ -81,18 +82,13 @@ def _possible_ends(nbytes: Floats) -> np.ndarray:
     return ends
 
 
-def caps_for(nbytes: Floats, ends: Sequence[int]) -> tuple[float, ...]:
-    """The roundest caps at which torch closes its buckets after exactly these tensors."""
-    caps = []
-    for first, end in zip([0, *ends], ends, strict=False):
-        full = float(nbytes[first:end].sum())
-        for digits in range(21):  # 20 decimals give any whole number of bytes exactly
-            cap = math.floor(full / MIB * 10**digits) / 10**digits
-            if full - nbytes[end - 1] < int(cap * MIB) <= full:
-                break
-        caps.append(cap)
-    return tuple(caps)
-
-
 def layout_of(predictor: Predictor, settings: Settings) -> buckets.Layout:
     return buckets.layout(predictor.run.facts.parameters, predictor.profile.ready_order, settings)
+
+
+def unavoidable_tail(predictor: Predictor) -> tuple[Parameter, float] | None:
+    """The tensor that dominates the last gradients, if one does, and the ms that no cap can hide of it."""
+    facts, network = predictor.run.facts, predictor.profile.network
+    # What follows the tensor, such as a layer's bias, does not make it any less the tail.
+    tensor = tail_tensor(facts, predictor.profile.ready_order[-3:]) if facts.knows_each_gradient else None
+    return (tensor, float(network.times_ms("all_reduce", facts.sent_bytes(tensor)))) if tensor else None

@@ -9,11 +9,13 @@ from dplab.core import metrics
 from dplab.core.facts import Facts
 from dplab.core.link import Link, bus_factor
 from dplab.core.metrics import Floats
-from dplab.core.tables import COLLECTIVES, Table, Tables, is_kind
+from dplab.core.tables import COLLECTIVES, KINDS, Table, Tables, is_kind
 from dplab.core.timeline import Timeline
 from dplab.simulate.replay import ASSUMED_CONTENTION, Network, copied_out_ms, replay
 
 _FITTING_ROUNDS = 12
+_STEPS_USED = 64
+_NEGLIGIBLE_BYTES = 2**16
 _MAD_TO_SIGMA = 1.4826
 _FITTED_LATENCY_US = {"gloo": 100.0, "nccl": 5.0}
 
@@ -23,6 +25,7 @@ class Profile:
     """Times are those of one micro-batch on the rank that is slowest in each step."""
 
     network: Network
+    step_ms: float  # as measured
     data_ms: float
     forward_ms: float
     optimizer_ms: float
@@ -74,10 +77,11 @@ def profile_of(run: Timeline) -> Profile:
         low, high = (low, middle) if too_slow else (middle, high)
 
     covered = metrics.union(metrics.intervals_of(tables, *metrics.COMPUTE, *COLLECTIVES)).total(len(tables.steps))
-    first = tables.only(int(tables.steps["step"][0])).spans
+    first = tables.only(int(tables.steps["step"][-1])).spans
     broadcasts = first[is_kind(first, "broadcast") & (first["rank"] == first["rank"][0])]
     return Profile(
         network=network,
+        step_ms=float(np.median(times["step_ms"].mean(1))),
         data_ms=float(data_ms),
         forward_ms=float(forward_ms),
         optimizer_ms=float(np.median(times["optimizer_ms"][steps, slowest])),
@@ -102,13 +106,37 @@ def _steady(run: Timeline) -> Tables:
         )
     if sparse := [parameter.name for parameter in facts.parameters if parameter.sparse]:
         raise ValueError(f"{sparse[0]} has sparse gradients, whose size depends on the data; measure with lab.run.")
-    steady = tables.spans["step"][tables.spans["bucket"] >= 0]
-    if not len(steady) or not facts.gradient_shares:
-        raise ValueError("This run has no step on DDP's final buckets; measure again without warmup=0.")
-    first = steady.min()
-    return Tables(
-        tables.steps[tables.steps["step"] >= first], tables.spans[tables.spans["step"] >= first], tables.names
+    if not facts.gradient_shares or not facts.buckets:
+        if facts.origin == "imported":
+            raise ValueError("This trace shows no DDP buckets and their sizes; record it with record_shapes=True.")
+        raise ValueError("This run has no step on DDP's final buckets; measure more steps, and not with warmup=0.")
+    tables = tables.last(_STEPS_USED)
+    spans, ranks = tables.spans, len(np.unique(tables.steps["rank"]))
+    others = spans[is_kind(spans, *COLLECTIVES) & ~is_kind(spans, "broadcast") & (spans["bucket"] < 0)]
+    named_provisional = np.array([name.startswith("provisional") for name in tables.names])[others["name"]]
+    if len(
+        large := others[((others["nbytes"] > _NEGLIGIBLE_BYTES) | ~is_kind(others, "all_reduce")) & ~named_provisional]
+    ):
+        raise ValueError(
+            f"This run has collectives besides DDP's ({KINDS[large['kind'][0]]}), whose cost under other settings "
+            "is unknown; measure those settings."
+        )
+
+    def per_step(which: Table, weights: Table | None = None) -> Floats:
+        return np.bincount(np.searchsorted(numbers, spans["step"][which]), weights, len(numbers)) / ranks
+
+    numbers, queued = np.unique(tables.steps["step"]), is_kind(spans, "queued") & (spans["bucket"] >= 0)
+    regular = (
+        (per_step(is_kind(spans, "backward")) == settings.accumulate)
+        & (per_step(is_kind(spans, "queued")) == len(facts.buckets) * settings.rounds)
+        & (per_step(queued, spans["nbytes"][queued]) == sum(facts.bucket_bytes()) * settings.rounds)
     )
+    if not regular.any():
+        raise ValueError(
+            "No step of this run sends DDP's plain buckets, as under a hook of its own; measure without it."
+        )
+    steps, spans = (table[np.isin(table["step"], numbers[regular])] for table in (tables.steps, spans))
+    return Tables(steps, spans, tables.names)
 
 
 def _bucket_ready_ms(tables: Tables, ranks: int, buckets: int) -> Floats:

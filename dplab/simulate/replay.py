@@ -44,7 +44,7 @@ class Replay(NamedTuple):
     end: Floats
 
 
-def replay(work_ms: Floats, nbytes: Floats, network: Network) -> Replay:
+def replay(work_ms: Floats, nbytes: Floats, network: Network, kind: str = "all_reduce") -> Replay:
     """`work_ms` is when each bucket would be full if nothing else used the device.
 
     Collectives run one at a time, in order. While one runs, compute goes on at a reduced speed.
@@ -52,9 +52,9 @@ def replay(work_ms: Floats, nbytes: Floats, network: Network) -> Replay:
     if network.idle:
         return Replay(work_ms, work_ms)
     contention = network.contention
-    alone = network.times_ms("all_reduce", nbytes)
+    alone = network.times_ms(kind, nbytes)
     queued = np.maximum(alone - contention.queued_ms, alone * _LEAST_SPEED)
-    sent_mib = nbytes * bus_factor("all_reduce", network.world_size) / MIB
+    sent_mib = nbytes * bus_factor(kind, network.world_size) / MIB
     lost = contention.lost_ms_per_mib * sent_mib + contention.lost_share * alone
     speeds = np.maximum(1 - lost / np.maximum(alone, 1e-9), _LEAST_SPEED).tolist()
     stretches = (np.diff(work_ms, prepend=0.0) + np.sign(np.arange(len(work_ms))) * network.launch_ms).tolist()

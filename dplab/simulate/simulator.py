@@ -1,30 +1,36 @@
 """From one run to the step under other settings."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from dplab.core import buckets, checks
+from dplab.core import buckets, checks, memory
 from dplab.core.facts import Facts
 from dplab.core.metrics import Floats
 from dplab.core.settings import Settings
+from dplab.core.tables import RankStep, Tables
 from dplab.core.timeline import Timeline
-from dplab.simulate.drawing import Round, draw_step
+from dplab.simulate.drawing import draw_step
 from dplab.simulate.profile import expected_maximum, profile_of
-from dplab.simulate.replay import ASSUMED_CONTENTION, Network, copied_out_ms, replay
+from dplab.simulate.replay import ASSUMED_CONTENTION, Network
+from dplab.simulate.replicated import Replicated
+from dplab.simulate.sharded import sharded_step
 
-MODELLED = ("bucket_cap_mb", "bucket_cap_mb_list", "link", "accumulate", "no_sync", "gradient_dtype")
-LARGEST_WORLD = 2**20
+MODELLED = ("strategy", "bucket_cap_mb", "bucket_cap_mb_list", "link", "accumulate", "no_sync", "gradient_dtype")
+STRATEGIES = ("ddp", "naive", "bucketed", "parameter-server", "horovod-style", "zero1", "zero2", "zero3")
+LARGEST_WORLD = 2**16
 RANKS_DRAWN = 8
 
 
 class _Outcome(NamedTuple):
     layout: buckets.Layout
     network: Network
-    round: Round
+    sizes: Floats  # of its collectives
     step_ms: float
+    draw: Callable[[list[int]], Tables]  # for these ranks
 
 
 class Predictor:
@@ -35,21 +41,29 @@ class Predictor:
             raise TypeError(f"Cannot predict from a {type(run).__name__}; pass the Timeline that lab.run returned.")
         self.run = run
         self.profile = profile_of(run)
-        parameters = run.facts.parameters
-        self._own_bytes = np.array([parameter.nbytes for parameter in parameters], np.float64)
-        self._elements = np.array([np.prod(parameter.shape) for parameter in parameters], np.float64)
+        self._replicated = Replicated(run.facts, self.profile)
+        self._samples = int(np.median(run.tables.steps["samples"]))
         # Medians of the parts do not add up to the median of the whole, and the model is not the machine.
         self._unexplained_ms = 0.0
-        self._unexplained_ms = run.medians["step_ms"] - self.step_ms(run.settings)
+        self._unexplained_ms = self.profile.step_ms - self._simulate(run.settings, self.profile.network).step_ms
 
     def settings(self, **changes: Any) -> Settings:
-        own = self.run.settings
+        own = self.run.settings.under(changes.get("strategy", self.run.settings.strategy))
         settings = own.changed(**changes)
+        if not self.run.facts.knows_each_gradient and settings.ddp_kwargs() != self.run.settings.ddp_kwargs():
+            raise ValueError(
+                "This trace gives the buckets' sizes, not each gradient's; record it with record_shapes=True."
+            )
+        if settings.traits.stage >= 2 and self.run.facts.origin == "imported":
+            raise ValueError(
+                "A trace does not show the model's blocks; use dplab.record or lab.run, and predict from that."
+            )
         for name in changes:
-            if name not in MODELLED and getattr(settings, name) != getattr(own, name):
+            modelled = name in MODELLED and (name != "strategy" or settings.strategy in STRATEGIES)
+            if not modelled and (name == "strategy" or getattr(settings, name) != getattr(own, name)):
                 raise ValueError(
-                    f"The effect of {name}={changes[name]!r} cannot be predicted; measure it with "
-                    f"lab.run(workload, {name}={changes[name]!r}) and predict from that run."
+                    f"The effect of {name}={changes[name]!r} cannot be predicted; "
+                    f"measure it with lab.run(workload, {name}={changes[name]!r})."
                 )
         return settings
 
@@ -61,7 +75,7 @@ class Predictor:
     def network(self, settings: Settings, world_size: int | None = None) -> Network:
         facts, own = self.run.facts, self.profile.network
         ranks = own.world_size if world_size is None else world_size
-        checks.whole_number("world_size", ranks, least=1, most=LARGEST_WORLD)
+        ranks = checks.whole_number("world_size", ranks, least=1, most=LARGEST_WORLD)
         if ranks != own.world_size and facts.hardware.shared_gpu:
             raise ValueError(
                 "This run's ranks took turns on a GPU, so it does not show one GPU's own speed; "
@@ -85,51 +99,44 @@ class Predictor:
     def timeline(self, settings: Settings, world_size: int | None = None) -> Timeline:
         outcome = self._simulate(settings, self.network(settings, world_size))
         world_size = outcome.network.world_size
-        leads_ms = self._leads_ms(world_size)
-        ranks = np.linspace(0, world_size - 1, len(leads_ms)).round().astype(int).tolist()
-        tables = draw_step(outcome.round, settings, ranks, leads_ms, outcome.step_ms, self.samples(settings))
-        return Timeline(self._facts(settings, outcome), tables)
+        ranks = np.linspace(0, world_size - 1, min(world_size, RANKS_DRAWN)).round().astype(int).tolist()
+        return Timeline(self._facts(settings, outcome), outcome.draw(ranks))
 
     def samples(self, settings: Settings) -> int:
         """On one rank in one step."""
-        return int(np.median(self.run.tables.steps["samples"])) * settings.accumulate // self.run.settings.accumulate
+        return self._samples * settings.accumulate // self.run.settings.accumulate
 
     def extrapolation(self, settings: Settings, world_size: int) -> str | None:
         return _extrapolation(self._simulate(settings, self.network(settings, world_size)))
 
     def _simulate(self, settings: Settings, network: Network) -> _Outcome:
-        profile = self.profile
-        layout = buckets.layout(self.run.facts.parameters, profile.ready_order, settings)
-        members = np.fromiter((index for bucket in layout for index in bucket), np.intp)
-        firsts = np.cumsum([0, *map(len, layout[:-1])])
-        own_bytes = np.add.reduceat(self._own_bytes[members], firsts)
-        sent_bytes = 2 * np.add.reduceat(self._elements[members], firsts) if settings.gradient_dtype else own_bytes
-
+        profile, samples = self.profile, self.samples(settings)
         # Among more ranks the slowest is slower. Micro-batches under no_sync average their jitter out.
-        rounds = settings.rounds
-        later = expected_maximum(network.world_size) - expected_maximum(profile.network.world_size)
-        lag_ms = later * profile.jitter_ms / np.sqrt(settings.accumulate / rounds)
+        lag_ms = self._extra_lag_ms(network.world_size) / np.sqrt(settings.accumulate / settings.rounds)
         slowdown = max(1 + lag_ms / (profile.data_ms + profile.forward_ms + profile.backward_ms), 0.5)
 
-        # A full bucket waits for all earlier ones.
-        work_ms = np.maximum.accumulate(np.maximum.reduceat(profile.ready_ms[members], firsts)) * slowdown
-        casts = bool(settings.gradient_dtype) - bool(self.run.settings.gradient_dtype)
-        # A cast costs about as much as a copy: one before the collective, one after.
-        work_ms = np.maximum.accumulate(work_ms + casts * profile.copy_ms_per_byte * np.cumsum(own_bytes))
-        replayed = replay(work_ms, sent_bytes, network)
-        copy_rate = profile.copy_ms_per_byte * 2.0**casts
-        one = Round(
-            data_ms=profile.data_ms * slowdown,
-            broadcasts=[(n, float(network.times_ms("broadcast", n))) for n in profile.buffer_bytes],
-            forward_ms=profile.forward_ms * slowdown,
-            quiet_backward_ms=profile.backward_ms * slowdown,
-            buckets=replayed,
-            nbytes=sent_bytes,
-            returns_ms=copied_out_ms(replayed, own_bytes, copy_rate),
-            optimizer_ms=profile.optimizer_ms,
+        if settings.traits.stage >= 2:
+            layout, spans, length_ms = sharded_step(self.run.facts, profile, settings, network, slowdown)
+            step_ms = length_ms + profile.between_ms
+
+            def draw(ranks: list[int]) -> Tables:
+                return Tables.of(RankStep(rank, 0, 0.0, step_ms, spans, samples=samples) for rank in ranks)
+
+            return _Outcome(layout, network, np.array([s.nbytes for s in spans if s.nbytes] or [0]), step_ms, draw)
+
+        layout, one = self._replicated.step(settings, network, slowdown)
+        step_ms = one.step_ms(settings.accumulate, settings.rounds) + profile.between_ms + self._unexplained_ms
+        return _Outcome(
+            layout,
+            network,
+            one.nbytes,
+            step_ms,
+            lambda ranks: draw_step(one, settings, ranks, self._leads_ms(network.world_size), step_ms, samples),
         )
-        step_ms = one.step_ms(settings.accumulate, rounds) + profile.between_ms + self._unexplained_ms
-        return _Outcome(layout, network, one, step_ms)
+
+    def _extra_lag_ms(self, world_size: int) -> float:
+        profile = self.profile
+        return (expected_maximum(world_size) - expected_maximum(profile.network.world_size)) * profile.jitter_ms
 
     def _leads_ms(self, world_size: int) -> Floats:
         """For the ranks that are drawn, how far each is ahead of the slowest, by phase."""
@@ -139,21 +146,20 @@ class Predictor:
             return profile.leads_ms * (np.arange(drawn) != profile.leads_ms.sum(1).argmin())[:, None]
         # The others lie around the mean, so that their average wait is that of all ranks.
         phases = np.array([profile.data_ms, profile.forward_ms, profile.backward_ms])
-        extra_ms = (expected_maximum(world_size) - expected_maximum(profile.network.world_size)) * profile.jitter_ms
-        lead = np.maximum(profile.leads_ms.mean(0) + extra_ms * phases / phases.sum(), 0.0)
+        lead = np.maximum(profile.leads_ms.mean(0) + self._extra_lag_ms(world_size) * phases / phases.sum(), 0.0)
         others = np.tile(lead * drawn / max(drawn - 1, 1), (drawn - 1, 1))
         return np.vstack([np.minimum(others, phases * 0.99), np.zeros(3)])
 
     def _facts(self, settings: Settings, outcome: _Outcome) -> Facts:
         facts, network = self.run.facts, outcome.network
-        notes: list[str] = []
-        if network.link and not network.idle:
-            notes += filter(None, [_extrapolation(outcome)])
-            if network.contention is ASSUMED_CONTENTION[facts.hardware.device]:
-                notes.append("How much communication slows compute is assumed; lab.calibrate() measures it.")
+        assumptions = list(filter(None, [_extrapolation(outcome)]))
+        if not network.idle and network.contention is ASSUMED_CONTENTION[facts.hardware.device]:
+            assumptions.append("How much communication slows compute is assumed; lab.calibrate() measures it.")
         if network.world_size > RANKS_DRAWN:
-            notes.append(f"{RANKS_DRAWN} ranks stand for the {network.world_size:,}: typical ones and the slowest.")
-        return msgspec.structs.replace(
+            assumptions.append(
+                f"{RANKS_DRAWN} ranks stand for the {network.world_size:,}: typical ones and the slowest."
+            )
+        predicted = msgspec.structs.replace(
             facts,
             origin="predicted",
             hardware=msgspec.structs.replace(facts.hardware, world_size=network.world_size, backend=""),
@@ -161,17 +167,18 @@ class Predictor:
             buckets=outcome.layout,
             gradient_shares=tuple((self.profile.ready_ms / max(self.profile.backward_ms, 1e-9)).tolist()),
             clock_error_ms=0.0,
-            assumptions=tuple(notes),
+            assumptions=tuple(assumptions),
         )
+        return msgspec.structs.replace(predicted, memory=(memory.formula(predicted),) if facts.memory else ())
 
 
 def _extrapolation(outcome: _Outcome) -> str | None:
-    link, sizes = outcome.network.link, outcome.round.nbytes
+    link, sizes = outcome.network.link, outcome.sizes
     return link.extrapolation(sizes.min(), sizes.max(), outcome.network.world_size) if link else None
 
 
 def predict(run: Timeline, *, world_size: int | None = None, **changes: Any) -> Timeline:
-    """The step that `run` would take with another bucket size or list, world size, link, accumulation
-    count or gradient dtype. What is not named stays as it was."""
+    """The step that `run` would take with another bucket size or list, world size, link, strategy,
+    accumulation count or gradient dtype. What is not named stays as it was."""
     predictor = Predictor(run)
     return predictor.timeline(predictor.settings(**changes), world_size)

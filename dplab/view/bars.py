@@ -1,7 +1,7 @@
 """From one step of a Timeline to the bars of a Gantt chart."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -105,51 +105,68 @@ def _communication(
     queued = spans[is_kind(spans, "queued")]
     ready_at = dict(zip(queued["order"].tolist(), queued["start_ms"].tolist(), strict=True))
     groups = _groups(collectives, joined)
-    # gloo runs two collectives at once. The lane is then split, so that neither hides the other.
-    tracks, free = [], [-np.inf, -np.inf]
-    for group in groups:
-        start, end = min(row[0] for row in group), max(row[2] for row in group)
-        tracks.append(track := int(start < free[0] - 1e-6 and free[1] < free[0]))
-        free[track] = end
+    tracks = _tracks(groups)
     height = 0.72 / (1 + any(tracks))
-
     for group, track in zip(groups, tracks, strict=True):
-        (_, join, _, kind, name, _, first, order), last = group[0], group[-1][6]
-        start, end = min(row[0] for row in group) - origin, max(row[2] for row in group) - origin
-        join, nbytes = max(join - origin, start), sum(row[5] for row in group)
-        ready = min(ready_at.get(order, np.inf) - origin, start)
-        title, text, inside = plain(step.names[name]), "", None
-        if first >= 0:
-            title = title if len(group) == 1 else f"buckets {first} to {last}"
-            text, inside = str(first), (first, last)
-        elif len(group) > 1:
-            title += f" and {len(group) - 1} more"
-        hover = f"<b>{title}</b>: {KINDS[kind]} of {format_bytes(nbytes)}<br>{_when(start, end)}"
+        head, kind = group[0], KINDS[group[0].kind]
+        start, end = min(own.start for own in group) - origin, max(own.end for own in group) - origin
+        join, nbytes = max(head.joined - origin, start), sum(own.nbytes for own in group)
+        ready = min(ready_at.get(head.order, np.inf) - origin, start)
+        title, inside = plain(step.names[head.name]), None
+        if head.bucket >= 0:
+            inside = head.bucket, group[-1].bucket
+            title = title if inside[0] == inside[1] else f"buckets {inside[0]} to {inside[1]}"
+        size = f" of {format_bytes(nbytes)}" * bool(nbytes)
+        hover = f"<b>{title}</b>: {f'{len(group)} × ' * (len(group) > 1)}{kind}{size}<br>{_when(start, end)}"
         hover += f"<br>queued {format_ms(start - ready)}, peer wait {format_ms(join - start)}, "
         hover += f"transfer {format_ms(end - join)}"
-        if end > join and len(group) == 1 and (factor := bus_factor(KINDS[kind], members.world_size)):
-            hover += f"<br>bus bandwidth {format_number(nbytes * factor / (end - join) / 1e6)} GB/s"
+        if end > join and len(group) == 1 and (on_bus := nbytes * bus_factor(kind, members.world_size)):
+            hover += f"<br>bus bandwidth {format_number(on_bus / (end - join) / 1e6)} GB/s"
         hover += members.describe(*inside) if inside else ""
         y = top + 0.24 + (track + 0.5) * height
         if ready < start:
             yield Bar("queued", ready, start, top + 0.1, 0.16, "", hover, inside)
         if start < join:
             yield Bar("peer wait", start, join, y, height, "", hover, inside)
-        yield Bar("transfer", join, end, y, height, text, hover, inside)
+        if inside:
+            yield Bar("transfer", join, end, y, height, str(head.bucket), hover, inside)
+        else:
+            yield Bar("other transfer", join, end, y, height, title, hover)
 
 
-def _groups(collectives: Table, joined: metrics.Floats) -> list[list[tuple[Any, ...]]]:
+class _Collective(NamedTuple):
+    order: int
+    start: float
+    end: float
+    kind: int
+    name: int
+    nbytes: int
+    bucket: int
+    joined: float
+
+
+def _groups(collectives: Table, joined: metrics.Floats) -> list[list[_Collective]]:
     """Each collective alone, or where there are more than a lane can show, runs of neighbours."""
-    columns = [collectives[name].tolist() for name in ("kind", "name", "nbytes", "bucket", "order")]
-    rows = zip(collectives["start_ms"].tolist(), joined.tolist(), collectives["end_ms"].tolist(), *columns, strict=True)
+    columns = [
+        collectives[name].tolist() for name in ("order", "start_ms", "end_ms", "kind", "name", "nbytes", "bucket")
+    ]
     crowded = len(collectives) > _MOST_BARS_IN_LANE
     widest = np.ptp(collectives["end_ms"]) / _MOST_BARS_IN_LANE * 1.5 if crowded else -np.inf
-    groups: list[list[tuple[Any, ...]]] = []
-    for row in sorted(rows, key=lambda row: row[-1]):
+    groups: list[list[_Collective]] = []
+    for own in sorted(map(_Collective, *columns, joined.tolist())):
         head = groups[-1][0] if groups else None
-        same_sort = head and head[3] == row[3] and (row[6] > head[6] >= 0 or row[6] == head[6] == -1)
-        if head and same_sort and row[2] - head[0] < widest:
-            groups[-1].append(row)
+        follows = head and head.kind == own.kind and (own.bucket >= head.bucket >= 0 or own.bucket == head.bucket)
+        if head and follows and own.end - head.start < widest:
+            groups[-1].append(own)
         else:
-            groups.append([row])
+            groups.append([own])
     return groups
+
+
+def _tracks(groups: list[list[_Collective]]) -> list[int]:
+    """gloo runs two collectives at once. The lane is then split, so that neither hides the other."""
+    tracks, free = [], [-np.inf, -np.inf]
+    for group in groups:
+        tracks.append(track := int(min(own.start for own in group) < free[0] - 1e-6 and free[1] < free[0]))
+        free[track] = max(own.end for own in group)
+    return tracks

@@ -24,6 +24,7 @@ TRACES: dict[str, tuple[dict[str, Any], str]] = {
     "exposed": ({"color": style.VERMILION, "pattern": _STRIPES}, "black"),
     "queued": ({"color": "rgba(128,128,128,0.55)"}, "black"),
     "peer wait": ({"color": style.YELLOW, "pattern": _DOTS} | _EDGE, "black"),
+    "other transfer": ({"color": "#F5D9A0"} | _EDGE, "black"),  # weights, buffers, statistics
     "transfer": ({"color": style.ORANGE} | _EDGE, "black"),
 }
 _HEADING_PX, _LINE_PX = 42, 17
@@ -91,7 +92,8 @@ def _heading(panel: Panel) -> str:
     step_ms, exposed_ms, overlap = (run.per_step[name][row] for name in ("step_ms", "exposed_ms", "overlap"))
     numbers = f"{format_ms(step_ms)}, exposed {format_ms(exposed_ms)}, overlap {overlap:.0%}"
     which = f"step {panel.step}" if len(run.step_numbers) > 1 or panel.step else "step"
-    title = f"<b>{panel.prefix}{style.plain(run.label)}</b> · {plural(len(run.facts.buckets), 'bucket')}"
+    title = f"<b>{panel.prefix}{style.plain(run.label)}</b>"
+    title += f" · {plural(len(run.facts.buckets), 'bucket')}" * bool(run.facts.buckets)
     return f"{title} · {which}: {numbers}<br>{style.plain(run.source)}"
 
 
@@ -114,7 +116,15 @@ def empty_figure() -> dict[str, Any]:
     layout = style.layout(
         barmode="overlay",
         margin=_MARGIN,
-        legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemwidth": 30, "font": {"size": 11}},
+        legend={
+            "orientation": "h",
+            "x": 0,
+            "y": 1,
+            "yanchor": "bottom",
+            "itemwidth": 30,
+            "entrywidth": 0,
+            "font": {"size": 11},
+        },
         xaxis=style.axis("ms since the step began"),
         yaxis={"showgrid": False, "zeroline": False, "fixedrange": True, "ticksuffix": " "},
     )

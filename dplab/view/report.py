@@ -7,10 +7,13 @@ from os import PathLike
 from typing import Any
 
 import plotly.graph_objects as go
+from IPython.display import HTML, display
 
+from dplab.analysis.diagnosis import diagnose
 from dplab.core.atomic import write_atomically
+from dplab.core.comparison import Comparison
 from dplab.core.timeline import Timeline
-from dplab.core.units import format_bytes, format_number, plural
+from dplab.core.units import format_bytes, format_ms, format_number, plural
 from dplab.view.gantt import gantt
 
 _PAGE_STYLE = """
@@ -22,6 +25,22 @@ td, th { padding: 2px 14px 2px 0; text-align: left; }
 
 def mime_bundle(figure: go.Figure, shown: object) -> dict[str, Any]:
     return {"application/vnd.plotly.v1+json": json.loads(figure.to_json()), "text/plain": repr(shown)}
+
+
+def show_comparison(comparison: Comparison) -> None:
+    rows = [
+        (
+            name,
+            format_ms(step),
+            format_ms(exposed),
+            format_bytes(sent),
+            format_bytes(memory) if memory == memory and memory else "",
+            source,
+        )
+        for name, step, exposed, sent, memory, source in comparison.table.itertuples()
+    ]
+    display(mime_bundle(gantt(*comparison), comparison), raw=True)
+    display(HTML(table(("", "step", "exposed", "sent by the busiest rank", "memory of the fullest", "source"), rows)))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -44,11 +63,12 @@ def bucket_details(run: Timeline, first: int, last: int, *, expanded: bool) -> s
 
 def write_html(run: Timeline, path: str | PathLike[str]) -> None:
     label = html.escape(run.label)
-    numbers = [(name, format_number(value)) for name, value in run.medians.items() if value == value]
+    numbers = [(name, format_number(value)) for name, value in run.medians.items()]
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{label}</title><style>{_PAGE_STYLE}</style>',
         f"<h1>{label}</h1><p>{html.escape(run.source)}</p>",
         gantt(run).to_html(full_html=False, include_plotlyjs=True, config={"displaylogo": False}),
+        f"<h2>Diagnosis</h2>{diagnose(run)._repr_html_()}",
         f"<h2>Summary of {plural(len(run.step_numbers), 'step')}</h2>",
         table(("metric", "median over steps"), numbers),
         "<h2>Buckets</h2>",

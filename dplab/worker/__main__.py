@@ -1,4 +1,4 @@
-"""A worker process. The kernel starts it with four inherited file descriptors."""
+"""A worker process. The kernel starts it with five inherited file descriptors."""
 
 import faulthandler
 import os
@@ -7,14 +7,14 @@ import sys
 from multiprocessing.connection import Connection
 
 
-def main(pipe_fd: int, stack_fd: int, board_fd: int, store_fd: int) -> None:
+def main(pipe_fd: int, quiet_fd: int, stack_fd: int, board_fd: int, store_fd: int) -> None:
     # These write the Python stack even when the interpreter is stuck or has crashed.
     faulthandler.enable(stack_fd)
     faulthandler.register(signal.SIGUSR1, stack_fd)
     from dplab.core.board import Board
     from dplab.worker.server import Server
 
-    Server(Connection(pipe_fd), Board(board_fd), store_fd).serve()
+    Server(Connection(pipe_fd), Connection(quiet_fd), Board(board_fd), store_fd).serve()
     os._exit(0)  # an orderly shutdown of the process group could wait for peers that are gone
 
 

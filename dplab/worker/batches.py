@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from dplab.core.workload import DEFAULT_BATCH_SIZE, Workload
+from dplab.worker.fingerprints import leading_size, sample_batch
 
 
 class Batches:
@@ -15,6 +16,7 @@ class Batches:
         self._workload = workload
         self._rank = rank
         self._device = device
+        self.sample: list[torch.Tensor] = []  # of the latest batch
         self._indices = itertools.count()
         if workload.has_dataset:
             self._sampled = _epochs(workload, rank, world_size, seed)
@@ -26,7 +28,8 @@ class Batches:
             batch, samples = next(self._sampled)
         else:
             batch = workload.data(self._rank, next(self._indices))
-            samples = workload.batch_size or _leading_size(batch)
+            samples = workload.batch_size or leading_size(batch)
+        self.sample = sample_batch(batch)
         return to_device(batch, self._device), samples
 
 
@@ -53,11 +56,3 @@ def to_device(batch: Any, device: torch.device) -> Any:
         items = [to_device(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     return batch
-
-
-def _leading_size(batch: Any) -> int:
-    """The first dimension of the first tensor; 0 if there is none."""
-    if isinstance(batch, torch.Tensor):
-        return len(batch) if batch.dim() else 0
-    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ()
-    return next(filter(None, map(_leading_size, items)), 0)

@@ -31,8 +31,11 @@ class Collective:
         self.end: Mark = None
         self.overrun_s = 0.0
 
-    def finish(self, done: Future) -> Any:
+    def stamp_end(self, _: Future) -> None:
         self.end = time.perf_counter()
+
+    def finish(self, done: Future) -> Any:
+        self.stamp_end(done)
         return done.value()
 
 

@@ -67,7 +67,9 @@ class Ledger:
         storages, optimizer = Storages(), self._strategy.stepping_optimizer()
         weights = storages.add(self._strategy.weights())
         state = self._strategy.optimizer_state()
-        memory = Memory(weights, self._gradients, self._buckets + self._gathered, storages.add(state), self._activations)
+        memory = Memory(
+            weights, self._gradients, self._buckets + self._gathered, storages.add(state), self._activations
+        )
         return Held(memory, moments(optimizer))
 
 

@@ -43,16 +43,19 @@ def describe(module: nn.Module, name: str | None, blocks: tuple[str, ...] | None
     sparse = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
     block = {id(p): number for number, own in enumerate(find_blocks(module, blocks)) for p in own.parameters()}
     parameters = tuple(
-        Parameter(own, tuple(p.shape), _dtype(p), p.nbytes, tuple(names[id(p)][1:]), id(p) in sparse, block.get(id(p), -1))
+        Parameter(
+            own, tuple(p.shape), _dtype(p), p.nbytes, tuple(names[id(p)][1:]), id(p) in sparse, block.get(id(p), -1)
+        )
         for own, p in trainable(module).items()
     )
     signature = {
         own: f"{_dtype(tensor)}{list(tensor.shape)}{'' if tensor.requires_grad else ', not trained'}"
         for own, tensor in (*module.named_parameters(), *module.named_buffers())
     }
+    frozen = sum(p.nbytes for p in module.parameters() if not p.requires_grad)
     # Hugging Face's from_pretrained hands a model over like that.
     notes = () if module.training else ("The model is in eval mode, so without dropout; .train() changes that.",)
-    return Model(name or type(module).__name__, parameters, signature, notes)
+    return Model(name or type(module).__name__, parameters, signature, notes, frozen)
 
 
 def _dtype(tensor: torch.Tensor) -> str:

@@ -17,7 +17,11 @@ from torch.autograd.graph import get_gradient_edge
 from dplab.core.board import Row
 from dplab.core.stamps import Stamps
 from dplab.worker.clocks import HostClock, Mark
-from dplab.worker.lanes import Collective, Future, Lane, Launch
+from dplab.worker.fingerprints import checksum
+from dplab.worker.lanes import Collective, Future, GlooLane, Lane, Launch
+
+# A mark for every gradient costs too much for every step, so only one step in this many takes them.
+GRADIENT_SAMPLING = 8
 
 
 @dataclass(slots=True)
@@ -29,6 +33,8 @@ class _Step:
     blocked: list[tuple[Mark, Mark]] = field(default_factory=list)
     gradients: list[Mark] | None = None
     losses: list[Tensor] = field(default_factory=list)
+    batch: list[Tensor] = field(default_factory=list)
+    weights: list[Tensor] = field(default_factory=list)
     samples: int = 0
     peak_bytes: int = 0
 
@@ -62,7 +68,7 @@ class Probe:
         self.reduced_elements = 0  # of gradients, since the latest backward began
         self.observer: Observer | None = None
         self._row = row
-        self._buckets = 0
+        self._buckets = self._buckets_before = 0
         self._errand = _Errand()
         self._boundary: Mark = None
         self._unread: deque[_Step] = deque()
@@ -81,12 +87,29 @@ class Probe:
         self._row.enter(phase)
         self.phase = phase
         if phase == "backward":
+            self._buckets_before = self._buckets or self._buckets_before
             self.reduced_elements = self._buckets = 0
 
     def count(self, loss: Tensor | None, samples: int) -> None:
         if loss is not None:  # from a GPU it lands in pinned memory, valid once the step has ended there
             self._step.losses.append(loss.detach().to("cpu", non_blocking=True))
         self._step.samples += samples
+
+    def note_batch(self, samples: list[Tensor]) -> None:
+        self._step.batch = samples
+
+    def note_weights(self, samples: list[Tensor]) -> None:
+        self._step.weights = samples
+
+    def mark_provisional(self) -> None:
+        self._step.provisional = True
+
+    def rename_phase(self, phase: str) -> None:
+        self._step.phases[-1] = (phase, self._step.phases[-1][1])
+
+    @property
+    def phases(self) -> int:
+        return len(self._step.phases)
 
     def end_step(self, peak_bytes: int) -> None:
         self.enter("report")
@@ -136,6 +159,22 @@ class Probe:
             step.blocked.append((ready, self.clock.mark()))
         return TimedWork(future, self)
 
+    def reducer_bucket(self, tensors: list[Tensor], nbytes: int, launch: Launch) -> dist.Work:
+        """A bucket of DDP's own reducer, which only takes the future. This is most of the instrument's cost.
+
+        On plain gloo the real work is handed back, and a callback stamps its end. That may come a moment after
+        DDP has gone on, so the last bucket, whose end decides the exposed time, takes the slower, exact way.
+        """
+        if type(self.lane) is not GlooLane or self._buckets + 1 >= self._buckets_before:
+            return self.collective("all_reduce", tensors, nbytes, launch, gradients=True)
+        bucket, full = self.bucket_is_full(tensors[0])
+        collective = Collective("all_reduce", len(self._step.phases) - 1, nbytes, bucket, full, full)
+        self._step.collectives.append(collective)
+        self._row.launch()
+        work = launch()
+        work.get_future().add_done_callback(collective.stamp_end)
+        return work
+
     @contextmanager
     def blocking(self) -> Iterator[None]:
         """Around a wait for a collective. Only where compute itself waits is the rank blocked."""
@@ -180,12 +219,20 @@ class Probe:
         def read_any(mark: Mark) -> float | None:
             return None if mark is None else read(mark)
 
+        def ended(collective: Collective) -> float:
+            # A stamp that is not there yet was at the latest due when its phase ended.
+            return (
+                self.clock.read(step.phases[collective.phase + 1][1])
+                if collective.end is None
+                else read(collective.end)
+            )
+
         *phases, (last, boundary) = step.phases  # the next step still needs the boundary
         stamps = Stamps(
             step=step.number,
             phases=[*((name, read(mark)) for name, mark in phases), (last, self.clock.read(boundary))],
             collectives=[
-                (c.kind, c.phase, c.nbytes, c.bucket, read_any(c.full), read(c.ready), read_any(c.start), read(c.end))
+                (c.kind, c.phase, c.nbytes, c.bucket, read_any(c.full), read(c.ready), read_any(c.start), ended(c))
                 for c in step.collectives
             ],
             blocked=[(read(before), read(after)) for before, after in step.blocked],
@@ -196,6 +243,8 @@ class Probe:
             provisional=step.provisional,
             overrun_s=sum(collective.overrun_s for collective in step.collectives),
             clock_error_s=self.clock.error_s,
+            batch_hash=checksum(step.batch),
+            weights_hash=checksum(step.weights),
         )
         self.clock.release(list(used.values()))
         return stamps

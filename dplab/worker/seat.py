@@ -1,4 +1,4 @@
-"""A rank's place in the lab: its device, its process group and its instruments."""
+"""A rank's place: its device, its process group and its instruments."""
 
 import os
 from datetime import timedelta
@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from dplab.core.board import Board
+from dplab.core.facts import Hardware
 from dplab.core.messages import Join
 from dplab.worker.clocks import CudaClock, HostClock
 from dplab.worker.lanes import GlooLane, Lane, NcclLane
@@ -16,18 +17,31 @@ from dplab.worker.peak_memory import PeakMemory
 _NEVER = timedelta(days=14)
 
 
-class Seat:
-    def __init__(self, join: Join, board: Board) -> None:
-        self.rank = join.rank
-        self.world_size = join.world_size
+class Instruments:
+    def __init__(self, device: torch.device, backend: str) -> None:
+        self.device = device
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):  # -1: none
+            self.clock = CudaClock() if device.type == "cuda" else HostClock()
+            self.lane: Lane = NcclLane(self.clock, device) if backend == "nccl" else GlooLane()
+        self.memory = PeakMemory(device)
+
+
+class Seat(Instruments):
+    """`rank` and `world_size` count the ranks that share the board."""
+
+    def __init__(self, device: torch.device, backend: str, board: Board, rank: int, world_size: int) -> None:
+        super().__init__(device, backend)
+        self.rank = rank
+        self.world_size = world_size
         self.board = board
-        self.row = board.row(join.rank)
-        self.device = torch.device("cpu") if join.gpu is None else torch.device("cuda", join.gpu)
-        if join.gpu is not None:
-            torch.cuda.set_device(self.device)
-        self.clock = HostClock() if join.gpu is None else CudaClock()
-        self.lane: Lane = NcclLane(self.clock, self.device) if join.backend == "nccl" else GlooLane()
-        self.memory = PeakMemory(self.device)
+        self.row = board.row(rank)
+
+
+def hardware_of_this_job(device: torch.device) -> Hardware:
+    on_gpu = device.type == "cuda"
+    backend = "nccl" if on_gpu and dist.get_backend() != "gloo" else "gloo"
+    name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
+    return Hardware(dist.get_world_size(), device.type, backend, name, str(torch.__version__))
 
 
 def take_seat(join: Join, board: Board, store_fd: int) -> Seat:
@@ -36,13 +50,16 @@ def take_seat(join: Join, board: Board, store_fd: int) -> Seat:
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"dplab-{join.rank}", NCCL_IB_DISABLE="1")
     torch.set_num_threads(join.threads)
-    seat = Seat(join, board)
+    device = torch.device("cpu")
+    if join.gpu is not None:
+        torch.cuda.set_device(device := torch.device("cuda", join.gpu))
+    seat = Seat(device, join.backend, board, join.rank, join.world_size)
     # A TCPStore would listen on every interface. This file has no name, so nothing is left of it.
     store = dist.FileStore(f"/proc/self/fd/{store_fd}", join.world_size)
-    device_id = seat.device if join.backend == "nccl" else None
+    device_id = device if join.backend == "nccl" else None
     dist.init_process_group(
         join.backend, store=store, rank=join.rank, world_size=join.world_size, timeout=_NEVER, device_id=device_id
     )
     # NCCL connects ranks on first use; its errors belong to start-up.
-    dist.all_reduce(torch.zeros(1, device=seat.device))
+    dist.all_reduce(torch.zeros(1, device=device))
     return seat

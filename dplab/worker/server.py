@@ -2,8 +2,10 @@
 
 import gc
 import io
+import pickle
 import signal
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,14 +25,17 @@ from dplab.worker.strategies.ddp import TAKES_CAP_LISTS
 from dplab.worker.training import strategy_class, train
 from dplab.worker.user_code import UserCode
 
+_QUIET_BYTES = 24_000
 _OWN_CODE = str(Path(__file__).parent)
 
 
 class Server:
     seat: Seat
 
-    def __init__(self, pipe: Connection, board: Board, store_fd: int) -> None:
+    def __init__(self, pipe: Connection, quiet_pipe: Connection, board: Board, store_fd: int) -> None:
         self._pipe = pipe
+        self._quiet_pipe = quiet_pipe
+        self._unread_bytes = 0
         self._board = board
         self._store_fd = store_fd
         self._code = UserCode()
@@ -64,7 +69,7 @@ class Server:
                 return self._build(command)
             case messages.Train():
                 assert self._job
-                return train(self.seat, self._job, command, self._pipe.send)
+                return train(self.seat, self._job, command, partial(self._report, eager=command.eager))
             case messages.Calibrate():
                 self.seat.row.enter("calibration")
                 return calibrate(self.seat)
@@ -80,6 +85,16 @@ class Server:
                 function = self._code.unpack(parcel)
                 self.seat.row.enter("call")
                 return cloudpickle.dumps(function(self.seat.rank, self.seat.device))
+
+    def _report(self, message: object, *, eager: bool) -> None:
+        pickled = pickle.dumps(message)
+        self._unread_bytes += len(pickled)
+        # The kernel empties the quiet pipe whenever it is woken, so that one never fills and the order is kept.
+        if eager or self._unread_bytes > _QUIET_BYTES:
+            self._unread_bytes = 0
+            self._pipe.send_bytes(pickled)
+        else:
+            self._quiet_pipe.send_bytes(pickled)
 
     def _build(self, command: messages.Build) -> messages.Model:
         seat = self.seat

@@ -21,6 +21,8 @@ def train_step(job: Job, strategy: Strategy, settings: Settings, scaler: torch.G
         with nullcontext() if synchronised else strategy.no_sync():
             probe.enter("data")
             batch, samples = job.batches.next()
+            if not micro_batch:
+                probe.note_batch(job.batches.sample)
             probe.enter("forward")
             with torch.autocast(job.device.type, _AUTOCAST[settings.autocast]) if settings.autocast else nullcontext():
                 loss = scalar_loss(job.workload.loss(strategy.model, batch))

@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dplab.worker.lanes import NcclLane
 from dplab.worker.probe import Probe
-from dplab.worker.torch_private import OLDER_GROUP_METHODS, nbytes_of
+from dplab.worker.torch_private import OLDER_GROUP_METHODS, inside_autograd, nbytes_of
 
 # For each method: its kind, and from its arguments the tensors that it fills and the collective's size.
 _Shape = Callable[..., tuple[list[Tensor], int]]
@@ -28,6 +29,7 @@ _METHODS: dict[str, tuple[str, _Shape]] = {
     "all_gather_single": ("all_gather", lambda output, *_: ([output], output.nbytes)),
     "reduce_scatter": ("reduce_scatter", lambda outputs, parts, *_: (outputs, sum(part.nbytes for part in parts[0]))),
     "reduce_scatter_single": ("reduce_scatter", lambda output, whole, *_: ([output], whole.nbytes)),
+    "all_to_all_single": ("all_to_all", lambda output, whole, *_: ([output], whole.nbytes)),
     "reduce": ("reduce", lambda tensors, *_: (tensors, tensors[0].nbytes)),
     "gather": ("gather", lambda _, own, *__: (own, own[0].nbytes)),
     "scatter": ("scatter", lambda own, *_: (own, own[0].nbytes)),
@@ -44,7 +46,7 @@ def tapped(probe: Probe, *, all_reduces_are_buckets: bool = False) -> Iterator[N
 
     def tap(name: str) -> Callable[..., Any]:
         real, (kind, shape) = _REAL[name], _METHODS[name]
-        gradients = kind in _CARRY_GRADIENTS or (all_reduces_are_buckets and kind == "all_reduce")
+        maybe_bucket = all_reduces_are_buckets and kind == "all_reduce"
 
         def method(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
             launch = partial(real, group, *arguments, **keywords)
@@ -52,7 +54,12 @@ def tapped(probe: Probe, *, all_reduces_are_buckets: bool = False) -> Iterator[N
             bare = not name.endswith(("_single", "_base")) and not (arguments and isinstance(arguments[0], list))
             if not probe.in_step or bare or group.size() != world_size:
                 return launch()
-            return probe.collective(kind, *shape(*arguments), launch, gradients=gradients)
+            tensors, nbytes = shape(*arguments)
+            if tensors[0].is_cpu and isinstance(probe.lane, NcclLane):  # on the gloo beside NCCL, for control data
+                return launch()
+            # A hook's further collectives come from callbacks, outside autograd.
+            gradients = kind in _CARRY_GRADIENTS or (maybe_bucket and inside_autograd())
+            return probe.collective(kind, tensors, nbytes, launch, gradients=gradients)
 
         return method
 
@@ -68,10 +75,11 @@ def tapped(probe: Probe, *, all_reduces_are_buckets: bool = False) -> Iterator[N
 class GradientGroup(dist.ProcessGroup):
     """The group for gradient buckets. It hands everything to the real one, unchanged."""
 
-    def __init__(self, real: dist.ProcessGroup, probe: Probe) -> None:
+    def __init__(self, real: dist.ProcessGroup, probe: Probe, *, for_ddp: bool) -> None:
         super().__init__(real.rank(), real.size())  # type: ignore[call-arg]
         self._real = real
         self._probe = probe
+        self._for_ddp = for_ddp
 
     def getBackendName(self) -> str:
         # Under the real backend's name, DDP's logger would look for that backend inside this group.
@@ -83,6 +91,8 @@ class GradientGroup(dist.ProcessGroup):
             return launch()
         tensor = tensors[0]
         gradients = tensor.dtype is not torch.int32  # else it is DDP's map of unused parameters
+        if gradients and self._for_ddp and self._probe.phase == "backward":
+            return self._probe.reducer_bucket(tensors, nbytes_of(tensor), launch)
         return self._probe.collective("all_reduce", tensors, nbytes_of(tensor), launch, gradients=gradients)
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> Any:  # type: ignore[override]

@@ -8,7 +8,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
 # ProcessGroup's methods before torch 2.13, and their present names.
-OLDER_GROUP_METHODS = {"_allgather_base": "all_gather_single", "_reduce_scatter_base": "reduce_scatter_single"}
+OLDER_GROUP_METHODS = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "alltoall_base": "all_to_all_single",
+}
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
@@ -43,6 +47,43 @@ def bucket_copies(ddp: DistributedDataParallel) -> list[torch.Tensor]:
 
 def detach_reducer(ddp: DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
+
+
+def has_final_buckets(ddp: DistributedDataParallel) -> bool:
+    return ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph)
+
+
+def set_process_group(ddp: DistributedDataParallel, group: torch.distributed.ProcessGroup) -> None:
+    """Without the reset of its buckets that DDP's own method for this makes."""
+    ddp.process_group = group
+    ddp.reducer._update_process_group(group)
+
+
+def hook_of(ddp: DistributedDataParallel) -> str:
+    """The name of its communication hook, if it has one."""
+    return ddp._get_ddp_logging_data().get("comm_hook", "")
+
+
+def options_of(ddp: DistributedDataParallel) -> dict[str, Any]:
+    """The settings that it was made with."""
+    options = {
+        name: getattr(ddp, name) for name in ("gradient_as_bucket_view", "find_unused_parameters", "static_graph")
+    }
+    options["forward_sync_buffers"] = vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers"))
+    options["gradient_dtype"] = {"bf16_compress_hook": "bf16", "fp16_compress_hook": "fp16"}.get(hook_of(ddp))
+    if caps := getattr(ddp, "bucket_bytes_cap_list", None):
+        options["bucket_cap_mb_list"] = [cap / 2**20 for cap in caps]
+    elif not ddp.bucket_bytes_cap_default:
+        options["bucket_cap_mb"] = ddp.bucket_bytes_cap / 2**20
+    return options
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def inside_autograd() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:

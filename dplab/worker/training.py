@@ -9,17 +9,15 @@ import torch
 from dplab.core.messages import Buckets, Train
 from dplab.core.settings import Settings
 from dplab.worker.emulation import EmulatedLane
+from dplab.worker.fingerprints import sample_weights
 from dplab.worker.job import Job
 from dplab.worker.ledger import Ledger
-from dplab.worker.probe import Probe
+from dplab.worker.probe import GRADIENT_SAMPLING, Probe
 from dplab.worker.seat import Seat
 from dplab.worker.step import train_step
 from dplab.worker.strategies.base import Strategy
 from dplab.worker.taps import tapped
 from dplab.worker.wire import Wire
-
-# A mark for every gradient costs too much for every step. The last warm-up step takes them for free.
-GRADIENT_SAMPLING = 8
 
 
 def strategy_class(settings: Settings) -> type[Strategy]:
@@ -32,7 +30,7 @@ def train(seat: Seat, job: Job, command: Train, send: Callable[[object], None]) 
     settings, warmup = command.settings, command.settings.warmup_steps
     seat.row.enter("wrapping")
     probe = Probe(seat.clock, seat.lane, seat.row)
-    wire = Wire(probe, seat.device)
+    wire = Wire(probe, seat.device, for_ddp=strategy_class(settings).waits_in_backward)
     link = settings.link and EmulatedLane(seat, settings.link)
     scaler = torch.GradScaler(job.device.type, enabled=settings.autocast == "fp16")
     job.release_strategy()
@@ -44,7 +42,7 @@ def train(seat: Seat, job: Job, command: Train, send: Callable[[object], None]) 
     layout_step = max(settling - 1, 0) + any(parameter.sparse for parameter in job.description.parameters)
     if command.ready_order:
         layout_step = -1
-        send(_layout(job, strategy))
+        send(Buckets.of(strategy.buckets(), job.parameters))
 
     def report(*, wait: bool = False) -> None:
         for stamps in probe.finished_steps(wait=wait):
@@ -62,24 +60,24 @@ def train(seat: Seat, job: Job, command: Train, send: Callable[[object], None]) 
                 probe.restart()
             probe.observer = ledger = Ledger(strategy) if first_look else None
             probe.begin_step(step, provisional=done < settling and settings.rebuilds_buckets)
+            # The last warm-up step is a sampled one, for free.
             due = step % GRADIENT_SAMPLING == GRADIENT_SAMPLING - 1 or (first_look and not warmup)
             with probe.marking_gradients(job.parameters) if due and settings.strategy == "ddp" else nullcontext():
                 train_step(job, strategy, settings, scaler, probe)
+            if due and settings.traits.stage < 2:
+                probe.note_weights(sample_weights(job.parameters))
             if ledger:
                 send(ledger.close())
             if done == settling - 1:
                 probe.enter("rebuild")
                 strategy.settle()
             if done == layout_step:
-                send(_layout(job, strategy))  # from every rank, so that none starts the next step late
+                send(
+                    Buckets.of(strategy.buckets(), job.parameters)
+                )  # from every rank, so that none starts the next step late
             probe.end_step(seat.memory.read())
             report()
         report(wait=True)
     if link:
         link.close()
     wire.close()
-
-
-def _layout(job: Job, strategy: Strategy) -> Buckets:
-    index = {id(parameter): position for position, parameter in enumerate(job.parameters)}
-    return Buckets(tuple(tuple(index[id(parameter)] for parameter in bucket) for bucket in strategy.buckets()))

@@ -18,10 +18,10 @@ Message = tuple[Tensor, int]  # and the peer's rank
 
 
 class Wire:
-    def __init__(self, probe: Probe, device: torch.device) -> None:
+    def __init__(self, probe: Probe, device: torch.device, *, for_ddp: bool) -> None:
         assert dist.group.WORLD is not None
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.group = GradientGroup(dist.group.WORLD, probe)
+        self.group = GradientGroup(dist.group.WORLD, probe, for_ddp=for_ddp)
         """All-reduces on this group are shown as numbered buckets."""
         self.probe = probe
         self.device = device

@@ -6,7 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def trainer(workload, rank, device, **options):
-    """The wrapped model, and a function that takes one step."""
+    """The wrapped model, a function that takes one step, and the optimizer."""
     torch.manual_seed(0)
     model = DistributedDataParallel(workload.model().to(device), **options)
     optimizer = (workload.optimizer or torch.optim.AdamW)(list(model.parameters()))
@@ -19,12 +19,12 @@ def trainer(workload, rank, device, **options):
         optimizer.step()
         optimizer.zero_grad()
 
-    return model, step
+    return model, step, optimizer
 
 
 def layout(workload, rank, device, **options):
     """The names in each bucket, as a communication hook sees them."""
-    model, step = trainer(workload, rank, device, **options)
+    model, step, _ = trainer(workload, rank, device, **options)
     names = {id(parameter): name for name, parameter in model.module.named_parameters()}
     seen = []
 
@@ -40,7 +40,7 @@ def layout(workload, rank, device, **options):
 
 
 def weights(workload, rank, device, steps, **options):
-    model, step = trainer(workload, rank, device, **options)
+    model, step, _ = trainer(workload, rank, device, **options)
     for _ in range(steps):
         step()
     return {name: tensor.cpu() for name, tensor in model.module.state_dict().items()}
@@ -48,7 +48,7 @@ def weights(workload, rank, device, steps, **options):
 
 def profiled_collectives(workload, rank, device, **options):
     """(kind, bytes) of each collective in a steady step, according to torch.profiler."""
-    _, step = trainer(workload, rank, device, **options)
+    _, step, _ = trainer(workload, rank, device, **options)
     for _ in range(3):
         step()
     with torch.profiler.profile(record_shapes=True) as profile:

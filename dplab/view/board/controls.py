@@ -11,32 +11,39 @@ from dplab.control.stream import Request
 from dplab.core.link import Link
 from dplab.core.presets import PRESETS
 from dplab.core.settings import Settings
+from dplab.core.strategies import PARTICULAR, STRATEGIES
 from dplab.core.units import format_number
 from dplab.simulate.planner import SMALLEST_CAP_MB
 from dplab.simulate.simulator import MODELLED
+from dplab.simulate.simulator import STRATEGIES as MODELLED_STRATEGIES
 
 _SLOW_LINKS = tuple(Link(gbps=gbps, latency_us=50) for gbps in (5, 2.5, 1.5, 0.5))
-_SWITCHES = ("gradient_as_bucket_view", "find_unused_parameters", "static_graph", "no_sync")
+_SWITCHES = ("gradient_as_bucket_view", "find_unused_parameters", "static_graph", "no_sync", "sync_batch_norm")
 _NOTCH = 0.01  # of the slider, in powers of ten
 _HALVES = {"off": None, "bf16": "bf16", "fp16": "fp16"}
 
 
-def _dropdown(label: str, options: Mapping[str, Any], value: Any, own_name: str = "") -> w.Dropdown:
-    """`value` is added if it is not among the options."""
-    pairs = list(options.items())
-    if value not in options.values():
-        pairs.insert(0, (own_name or str(value), value))
+def _dropdown(label: str, options: Mapping[str, Any]) -> w.Dropdown:
     return w.Dropdown(
         description=label,
-        options=pairs,
-        index=[option for _, option in pairs].index(value),
+        options=list(options.items()),
         style={"description_width": "initial"},
-        layout={"width": "auto", "margin": "2px 14px 2px 0"},
+        layout={"width": "auto", "margin": "2px 12px 2px 0"},
     )
 
 
-def _checkbox(label: str, value: bool) -> w.Checkbox:
-    return w.Checkbox(value, description=label, indent=False, layout={"width": "auto", "margin": "2px 14px 2px 0"})
+def _choose(widget: w.Dropdown | w.Checkbox, value: Any, suffix: str = "") -> None:
+    """A value that is not among the options is added."""
+    if not isinstance(widget, w.Dropdown):
+        widget.value = value
+        return
+    if value not in [option for _, option in widget.options]:
+        widget.options = [*widget.options, (f"{value}{suffix}", value)]
+    widget.index = [option for _, option in widget.options].index(value)
+
+
+def _checkbox(label: str) -> w.Checkbox:
+    return w.Checkbox(description=label, indent=False, layout={"width": "auto", "margin": "2px 14px 2px 0"})
 
 
 def row(children: Sequence[w.Widget]) -> w.HBox:
@@ -51,14 +58,15 @@ class Controls:
         self.problem = ""
         self.on_change: Callable[[bool], None] = lambda dragging: None
         self._workloads = workloads
+        self._emulated = ", emulated" * live
         self._muted = False
         self._placed: float | None = None
         settings = request.settings
 
         links: dict[str, Link | None] = {"real": None}
-        links |= {f"{link}{', emulated' * live}": link for link in (*PRESETS.values(), *_SLOW_LINKS)}
-        self.model = _dropdown("model", {name: name for name in workloads}, request.workload)
-        self.ranks = _dropdown("ranks", {f"{count:,}": count for count in ranks}, request.world_size)
+        links |= {f"{link}{self._emulated}": link for link in (*PRESETS.values(), *_SLOW_LINKS)}
+        self.model = _dropdown("model", {name: name for name in workloads})
+        self.ranks = _dropdown("ranks", {f"{count:,}": count for count in ranks})
         self.slider = w.FloatLogSlider(
             settings.bucket_cap_mb or 25,
             min=math.log10(SMALLEST_CAP_MB),
@@ -70,17 +78,21 @@ class Controls:
             layout={"width": "auto", "flex": "1 1 320px", "margin": "2px 4px 2px 0"},
         )
         self.readout = w.Label(layout={"width": "130px"})
-        self.default = _checkbox("torch default", True)
+        self.default = _checkbox("torch default")
         self.inputs: dict[str, Any] = {
-            "link": _dropdown("link", links, settings.link, f"{settings.link}{', emulated' * live}"),
-            "accumulate": _dropdown("accumulate", {str(n): n for n in (1, 2, 4, 8, 16)}, settings.accumulate),
-            "gradient_dtype": _dropdown("gradient_dtype", _HALVES, settings.gradient_dtype),
-            "autocast": _dropdown("autocast", _HALVES, settings.autocast),
-            **{name: _checkbox(name, getattr(settings, name)) for name in _SWITCHES},
+            "strategy": _dropdown("strategy", {name: name for name in (STRATEGIES if live else MODELLED_STRATEGIES)}),
+            "link": _dropdown("link", links),
+            "accumulate": _dropdown("accumulate", {str(count): count for count in (1, 2, 4, 8, 16)}),
+            "gradient_dtype": _dropdown("gradient_dtype", _HALVES),
+            "powersgd_rank": _dropdown("powersgd_rank", {"off": None, "1": 1, "4": 4}),
+            "all_reduce": _dropdown("all_reduce", {name: name for name in ("backend", "ring", "tree")}),
+            "autocast": _dropdown("autocast", _HALVES),
+            "compile": _dropdown("compile", {"off": None, "inductor": "inductor"}),
+            **{name: _checkbox(name) for name in _SWITCHES},
         }
         if not live:
             self.inputs = {name: widget for name, widget in self.inputs.items() if name in MODELLED}
-        self.top = [self.model, self.ranks, self.inputs["link"]]
+        self.top = [*[self.model] * live, self.inputs["strategy"], self.ranks, self.inputs["link"]]
         self.sizing = row([self.slider, self.readout, self.default])
         more = [widget for widget in self.inputs.values() if widget not in self.top]
         self.more = w.Accordion([row(more)], titles=["more settings"])
@@ -93,9 +105,14 @@ class Controls:
         self.default.observe(self._on_default, "value")
 
     def show(self, request: Request) -> None:
-        """Move the bucket controls to `request`, without taking that for the user's doing."""
+        """Move the controls to `request`, without taking that for the user's doing."""
         self.request, settings, slider = request, request.settings, self.slider
         self._muted = True
+        _choose(self.ranks, request.world_size)
+        for name, widget in self.inputs.items():
+            _choose(widget, getattr(settings, name), self._emulated * (name == "link"))
+            widget.disabled = name in PARTICULAR - settings.traits.own_settings
+        slider.disabled = self.default.disabled = not settings.can_change_buckets
         with slider.hold_sync():
             if math.isfinite(self._whole_mb):  # the slider ends where one bucket takes everything
                 slider.min = -12
@@ -116,7 +133,9 @@ class Controls:
     def _label(self) -> None:
         settings = self.request.settings
         cap = settings.bucket_cap_mb
-        if cap is None:
+        if not settings.can_change_buckets:
+            self.readout.value = "set by the strategy"
+        elif cap is None:
             self.readout.value = "a size for each" if settings.bucket_cap_mb_list else "1, then 25 MiB"
         else:
             self.readout.value = f"{format_number(cap)} MiB{' (all)' if cap >= self._whole_mb else ''}"
@@ -138,15 +157,20 @@ class Controls:
             self._apply(self.request.settings.changed(bucket_cap_mb=None if self.default.value else self._slider_cap()))
 
     def _on_setting(self, _: object) -> None:
+        if self._muted:
+            return
         try:
-            settings = self.request.settings.changed(**{name: widget.value for name, widget in self.inputs.items()})
+            settings = self.request.settings.under(self.inputs["strategy"].value)
+            lacking = PARTICULAR - settings.traits.own_settings
+            settings = settings.changed(**{name: own.value for name, own in self.inputs.items() if name not in lacking})
         except ValueError as error:
             self.problem = f"Not applied: {error}"
-            self.on_change(False)
-            return
-        self.problem, name = "", self.model.value
-        self.request = replace(self.request, workload=name, parcel=self._workloads[name], world_size=self.ranks.value)
-        self._apply(settings)
+        else:
+            self.problem, request = "", replace(self.request, settings=settings, world_size=self.ranks.value)
+            if name := self.model.value:
+                request = replace(request, workload=name, parcel=self._workloads[name])
+            self.show(request)
+        self.on_change(False)
 
     def _apply(self, settings: Settings, *, dragging: bool = False) -> None:
         self.request = replace(self.request, settings=settings)

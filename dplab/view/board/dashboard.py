@@ -1,6 +1,8 @@
 """The dashboard as its user sees it."""
 
 import time
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -14,10 +16,12 @@ from dplab.core.link import Link
 from dplab.core.settings import Settings
 from dplab.core.timeline import Timeline
 from dplab.core.workload import Workload
+from dplab.importers.loading import load
+from dplab.importers.recording import sessions
 from dplab.simulate.scaling import WORLD_SIZES
 from dplab.view.board import kernel, texts
 from dplab.view.board.controls import Controls, row
-from dplab.view.board.feeds import Feed, LiveFeed, SavedFeed
+from dplab.view.board.feeds import Feed, FolderFeed, LiveFeed, SavedFeed
 from dplab.view.board.painter import Painter
 
 PAUSE_AFTER_S = 600.0
@@ -112,7 +116,11 @@ class Dashboard(w.VBox):
             stream, request = self.stream, self.controls.request
             have = sum(point.request == request for point in self.feed.points())
             timeline = self.timeline if settled and (not stream or have >= steps) else None
-            if timeline and (not stream or (len(timeline.step_numbers) >= steps and not stream.is_tuning)):
+            if (
+                timeline
+                and (len(timeline.step_numbers) >= steps or timeline.facts.origin == "predicted")
+                and not (stream and stream.is_tuning)
+            ):
                 return timeline
             if stream and not stream.running and settled and not self.error:
                 raise RuntimeError(f"The dashboard has fewer than {steps} steps, and is not running. {stream.status}")
@@ -166,8 +174,14 @@ def _close_with_parts(widget: w.Widget) -> None:
     widget.close()
 
 
+def _feed_of(path: Path) -> SavedFeed:
+    if path.is_file() or (not sessions(path) and any(path.glob("*.json*"))):
+        return SavedFeed(load(path))
+    return FolderFeed(path)
+
+
 def dashboard(
-    source: Lab | Timeline,
+    source: Lab | Timeline | str | PathLike[str],
     workload: Workload | str | None = None,
     *,
     pause_after_s: float = PAUSE_AFTER_S,
@@ -177,14 +191,15 @@ def dashboard(
 
     `settings` are those of `Lab.run`. With fewer than two GPUs a built-in workload starts on an emulated
     link, unless `link` is given. Given a Timeline in place of a Lab, the controls show predictions.
+    Given the folder of `dplab.record`, it follows the recording.
     """
-    if isinstance(source, Timeline):
+    if isinstance(source, Timeline | str | PathLike):
         if workload is not None or settings:
-            raise TypeError("A saved run's dashboard takes no workload or settings; use dplab.predict first.")
-        saved = SavedFeed(source)
-        return Dashboard(saved, Controls(saved.request, {source.facts.workload: ""}, WORLD_SIZES, live=False), None)
+            raise TypeError("Without a Lab, a dashboard takes no workload or settings; use dplab.predict first.")
+        feed = SavedFeed(source) if isinstance(source, Timeline) else _feed_of(Path(source).expanduser())
+        return Dashboard(feed, Controls(feed.request, {}, WORLD_SIZES, live=False), None)
     if not isinstance(source, Lab):
-        raise TypeError(f"dashboard got a {type(source).__name__} first; pass a Lab or a Timeline.")
+        raise TypeError(f"dashboard got a {type(source).__name__} first; pass a Lab, a Timeline or a folder.")
     source.crew.check_open()
     if fixed := settings.keys() & {"steps", "warmup"}:
         raise ValueError(f"A dashboard runs until it is paused; leave {min(fixed)} out, or use lab.run.")

@@ -41,7 +41,9 @@ def tiles(run: Timeline, predicted_ms: float | None, pinned: Timeline | None) ->
         shown["step vs. pinned"] = f"{numbers['step_ms'] / pinned.medians['step_ms'] - 1:+.1%}"
     lines = [run.source]
     if not predicted:
-        details = [f"median of {plural(len(run.step_numbers), 'step')}", f"loss {format_number(run.losses[-1])}"]
+        details = [f"median of {plural(len(run.step_numbers), 'step')}"]
+        if "loss" in numbers:
+            details.append(f"loss {format_number(run.per_step['loss'][-1])}")
         if numbers["peak_bytes"]:
             details.append(f"peak memory {format_bytes(numbers['peak_bytes'])}")
         lines.append(", ".join(details))
@@ -56,6 +58,10 @@ def tiles(run: Timeline, predicted_ms: float | None, pinned: Timeline | None) ->
 
 def paragraphs(sentences: Iterable[str]) -> str:
     return "".join(f"<p>{_text(sentence)}</p>" for sentence in sentences if sentence)
+
+
+def finding(sentence: str) -> str:
+    return f"<p><b>Top finding:</b> {_text(sentence)}</p>" if sentence else ""
 
 
 def failure(error: Exception | None) -> str:

@@ -27,7 +27,7 @@ class TorchDDP(Strategy):
 
     def wrap(self, module: nn.Module) -> nn.Module:
         settings = self.settings
-        options = settings.ddp_kwargs() | {"process_group": self.wire.group, "init_sync": False}
+        options: dict[str, Any] = settings.ddp_kwargs() | {"process_group": self.wire.group, "init_sync": False}
         if settings.bucket_cap_mb_list and not TAKES_CAP_LISTS:
             raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
         if "forward_sync_buffers" not in _ACCEPTED:  # its name before torch 2.13

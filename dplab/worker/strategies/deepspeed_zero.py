@@ -21,7 +21,9 @@ def import_library(device: torch.device) -> Any:
     try:
         import deepspeed
     except ModuleNotFoundError:
-        raise Refusal("DeepSpeed is not installed; pip install deepspeed, or use 'zero1', 'zero2' or 'zero3'.") from None
+        raise Refusal(
+            "DeepSpeed is not installed; pip install deepspeed, or use 'zero1', 'zero2' or 'zero3'."
+        ) from None
     deepspeed.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.*_tensor` is deprecated")  # its own calls, every one
     # It would compile this operator for about a minute, although only inference uses it.

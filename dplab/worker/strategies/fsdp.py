@@ -58,7 +58,7 @@ class Fsdp(Strategy):
             own.mul_(scale)
 
     def buckets(self) -> Sequence[Sequence[Tensor]]:
-        groups = [*(self._members[block] for block in reversed(self._called)), self._rest]
+        groups: list[Sequence[Tensor]] = [*(self._members[block] for block in reversed(self._called)), self._rest]
         return [group for group in groups if group]
 
     def state_dict(self) -> dict[str, Any]:

@@ -18,7 +18,9 @@ from dplab.worker.wire import Wire
 
 
 class DistributedOptimizer:
-    def __init__(self, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], wire: Wire, limits: list[int]) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor], wire: Wire, limits: list[int]
+    ) -> None:
         self.optimizer, self.wire, self.limits = optimizer, wire, limits
         self.accumulating = False
         self.fused: list[list[Tensor]] = []  # as in the latest step

@@ -1,11 +1,14 @@
-"""Whether one arm is really faster than another, from interleaved rounds."""
+"""Whether one arm is really faster than another."""
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, mean, stdev
+from statistics import NormalDist, mean, stdev, variance
 from typing import NamedTuple
 
+import numpy as np
+
 CONFIDENCE = 0.95
+_STRETCHES = 8
 FEWEST_ROUNDS = 4
 
 
@@ -25,7 +28,28 @@ def paired_gain(baseline_ms: Sequence[float], arm_ms: Sequence[float], compariso
     logs = [math.log(arm / baseline) for arm, baseline in zip(arm_ms, baseline_ms, strict=True)]
     quantile = student_t(1 - (1 - CONFIDENCE) / (2 * comparisons), len(logs) - 1)
     centre, half = mean(logs), quantile * stdev(logs) / math.sqrt(len(logs))
-    return Gain(1 - math.exp(centre), 1 - math.exp(centre + half), 1 - math.exp(centre - half))
+    return _gain(centre, half)
+
+
+def unpaired_gain(before_ms: Sequence[float], after_ms: Sequence[float]) -> Gain:
+    """From the steps of two separate runs, by Welch's interval.
+
+    Neighbouring steps are alike, so each run counts as a few stretches, and each stretch as its median.
+    """
+    if (fewest := min(len(before_ms), len(after_ms))) < FEWEST_ROUNDS:
+        raise ValueError(f"A run of {fewest} steps does not show its noise; compare runs of {FEWEST_ROUNDS} or more.")
+    logs = [
+        [math.log(np.median(stretch)) for stretch in np.array_split(times, min(len(times), _STRETCHES))]
+        for times in (before_ms, after_ms)
+    ]
+    variances = [variance(own) / len(own) + 1e-18 for own in logs]
+    freedom = sum(variances) ** 2 / sum(v**2 / (len(own) - 1) for v, own in zip(variances, logs, strict=True))
+    half = student_t(1 - (1 - CONFIDENCE) / 2, round(freedom)) * math.sqrt(sum(variances))
+    return _gain(mean(logs[1]) - mean(logs[0]), half)
+
+
+def _gain(log_ratio: float, half_width: float) -> Gain:
+    return Gain(*(1 - math.exp(log_ratio + offset) for offset in (0, half_width, -half_width)))
 
 
 def student_t(probability: float, freedom: int) -> float:

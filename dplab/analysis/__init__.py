@@ -1,0 +1,1 @@
+"""What a Timeline, or a model's size, says beyond its own numbers."""

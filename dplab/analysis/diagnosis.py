@@ -1,0 +1,35 @@
+"""Why a run is slow, or wrong."""
+
+import html
+
+from dplab.analysis.evidence import Evidence, Finding
+from dplab.analysis.findings import accumulation, blocking, bucket_size, data, link, replicas, straggler, tail, unused
+from dplab.core.timeline import Timeline
+
+# In this order: each check leaves out what those before it have explained, and the link gets what remains.
+CHECKS = (replicas, straggler, data, accumulation, unused, blocking, tail, bucket_size, link)
+
+
+class Diagnosis(list[Finding]):
+    """Findings, the worst first. Empty for a healthy run."""
+
+    source = ""
+
+    def __repr__(self) -> str:
+        lines = [f"{number}. {finding}" for number, finding in enumerate(self, 1)]
+        return "\n".join([*(lines or ["No finding: nothing that dplab checks costs much."]), f"({self.source})"])
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<p>{html.escape(line)}</p>" for line in repr(self).splitlines())
+
+
+def diagnose(run: Timeline) -> Diagnosis:
+    """A short ranked list, each entry with its evidence, its cost in ms a step and its fix."""
+    if not isinstance(run, Timeline):
+        raise TypeError(f"diagnose got a {type(run).__name__}; pass a Timeline, such as dplab.load(folder).")
+    evidence = Evidence(run)
+    for module in CHECKS:
+        evidence.found += module.check(evidence)
+    diagnosis = Diagnosis(sorted(evidence.found, key=lambda finding: (not finding.spoils_training, -finding.cost_ms)))
+    diagnosis.source = run.source
+    return diagnosis

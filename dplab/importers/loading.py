@@ -1,0 +1,39 @@
+"""Opening whatever holds a run."""
+
+from os import PathLike
+from pathlib import Path
+
+from dplab.core.runfile import RunFile, is_run_file
+from dplab.core.timeline import Timeline
+from dplab.importers.recording import Recording, sessions
+from dplab.importers.traces.assembly import load_traces
+
+
+def load(path: str | PathLike[str]) -> Timeline:
+    """A saved run, a folder written by `dplab.record`, or torch.profiler's traces (a file or a folder)."""
+    source = Path(path).expanduser()
+    if source.is_dir():
+        if sessions(source):
+            return _recorded(Recording(source))
+        if traces := sorted(file for pattern in ("*.json", "*.json.gz") for file in source.glob(pattern)):
+            return load_traces(traces, source.resolve().name)
+        raise ValueError(f"Cannot open {path}: it holds no recording and no trace (*.json or *.json.gz).")
+    if not is_run_file(source):
+        return load_traces([source], source.name.partition(".")[0])
+    file = RunFile(source)
+    file.read_on()
+    if file.about and file.about.rank is not None:
+        return _recorded(Recording(source.parent, source.name.partition(".rank")[0]))
+    if not (file.about and file.ended and file.rows):
+        raise file.problem(f"it is {'truncated' if source.stat().st_size else 'empty'}. Copy or save it again.")
+    return Timeline(file.about.facts, file.tables())
+
+
+def _recorded(recording: Recording) -> Timeline:
+    recording.read_on()
+    if not (run := recording.timeline()):
+        raise ValueError(
+            f"Cannot open {recording.folder}: the recording has no step that all its ranks finished. "
+            "Check that the loop inside dplab.record calls the given model and optimizer."
+        )
+    return run

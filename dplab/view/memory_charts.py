@@ -1,0 +1,101 @@
+"""Stacked bars of a rank's memory."""
+
+from collections.abc import Mapping, Sequence
+
+import plotly.graph_objects as go
+
+from dplab.analysis.zero import zero_memory
+from dplab.core import checks
+from dplab.core.memory import PARTS, formula
+from dplab.core.timeline import Timeline
+from dplab.core.units import MIB, format_number, plural
+from dplab.view import style
+
+_COLOURS = dict(zip(PARTS, (style.BLUE, style.SKY, style.ORANGE, style.GREEN, style.PURPLE), strict=True))
+_BAR_PX = 26
+
+
+def memory_chart(*runs: Timeline, capacity_gb: float | None = None) -> go.Figure:
+    """The fullest rank of each run: as measured, beside its formula. A prediction has only the formula."""
+    if not runs or not all(isinstance(run, Timeline) and run.facts.memory for run in runs):
+        raise ValueError(
+            "Pass Timelines from lab.run, or predictions from them; recordings and traces count no memory."
+        )
+    bars = []
+    for run in runs:
+        name = style.plain(run.settings.describe())
+        if run.facts.origin != "predicted":
+            bars.append((f"<b>{name}</b> measured", max(run.facts.memory, key=lambda own: own.total)))
+        label = f"<b>{name}</b> predicted" if run.facts.origin == "predicted" else "formula"
+        bars.append((label, formula(run.facts)))
+    large = bool(capacity_gb) or max(own.total for _, own in bars) > 2e9
+    unit, size = ("GB", 1e9) if large else ("MiB", MIB)
+    rows = [(label, {part: getattr(own, part) / size for part in PARTS}) for label, own in bars]
+    sources = "; ".join(dict.fromkeys(run.source for run in runs))
+    heading = (
+        f"<b>Memory of the fullest rank</b>; a formula takes its activations from the run<br>{style.plain(sources)}"
+    )
+    return _stacked(rows, heading, unit, capacity_gb)
+
+
+def zero_chart(
+    parameters: float, world_size: int, precision: str = "mixed", capacity_gb: float | None = 80
+) -> go.Figure:
+    """The chart of `zero_memory`, with a line at the card's capacity."""
+    table = zero_memory(parameters, world_size, precision).drop(columns="total")
+    heading = (
+        f"<b>{format_number(parameters / 1e9)} billion parameters on {plural(world_size, 'rank')}</b>, {precision} "
+        "precision, Adam<br>by formula: model state only, without activations"
+    )
+    return _stacked([(str(stage), dict(row)) for stage, row in table.iterrows()], heading, "GB", capacity_gb)
+
+
+def _stacked(
+    rows: Sequence[tuple[str, Mapping[str, float]]], heading: str, unit: str, capacity_gb: float | None
+) -> go.Figure:
+    places, totals = list(range(len(rows))), [sum(parts.values()) for _, parts in rows]
+    hover = f"%{{x:,.3r}} {unit}"
+    traces = [
+        go.Bar(
+            name=part,
+            y=places,
+            x=[own[part] for _, own in rows],
+            orientation="h",
+            marker_color=colour,
+            hovertemplate=hover,
+        )
+        for part, colour in _COLOURS.items()
+        if part in rows[0][1]
+    ]
+    ends = [
+        {"x": total, "y": place, "text": f" {format_number(total)}", "xanchor": "left", "showarrow": False}
+        for place, total in zip(places, totals, strict=True)
+    ]
+    figure = go.Figure(
+        traces,
+        style.layout(
+            barmode="stack",
+            height=150 + _BAR_PX * len(rows),
+            margin={"l": 20, "r": 12, "t": 62, "b": 80},
+            legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"},
+            annotations=[style.caption(heading, yshift=18), *ends],
+            xaxis=style.axis(f"{unit} on one rank", range=[0, 1.1 * max(*totals, capacity_gb or 0)]),
+            yaxis={
+                "tickvals": places,
+                "ticktext": [f"{label} " for label, _ in rows],
+                "autorange": "reversed",
+                "automargin": True,
+                "showgrid": False,
+                "zeroline": False,
+            },
+        ),
+    )
+    if capacity_gb is not None:
+        card = f"card: {checks.amount('capacity_gb', capacity_gb, 'GB'):g} GB"
+        figure.add_vline(
+            capacity_gb,
+            line={"color": style.VERMILION, "dash": "dash"},
+            annotation_text=card,
+            annotation_position="top",
+        )
+    return figure

@@ -1,0 +1,51 @@
+"""Cheap evidence of whether two batches, or two replicas, are the same."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BATCH_TENSORS = 2
+_BATCH_ELEMENTS = 251
+_WEIGHT_TENSORS = 128
+_WEIGHT_ELEMENTS = 8
+
+
+def tensors_in(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, tuple | list | Mapping):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tensors_in(item)
+
+
+def leading_size(batch: Any) -> int:
+    """The first dimension of the first tensor; 0 if there is none."""
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
+
+
+def sample_batch(batch: Any) -> list[Tensor]:
+    """On the host; from a GPU, valid once the step has ended there."""
+    dense = (tensor for tensor in tensors_in(batch) if tensor.layout is torch.strided and not tensor.is_nested)
+    return [
+        # An odd stride, so that the samples do not all fall on the same pixel or position.
+        tensor.detach().reshape(-1)[:: tensor.numel() // _BATCH_ELEMENTS | 1].to("cpu", non_blocking=True, copy=True)
+        for tensor in itertools.islice(dense, _BATCH_TENSORS)
+    ]
+
+
+def sample_weights(parameters: Sequence[Tensor]) -> list[Tensor]:
+    chosen = parameters[:: len(parameters) // _WEIGHT_TENSORS + 1]
+    firsts = [tensor.detach().as_strided((min(tensor.numel(), _WEIGHT_ELEMENTS),), (1,)) for tensor in chosen]
+    return [torch.cat(firsts).to("cpu", non_blocking=True)]
+
+
+def checksum(samples: list[Tensor]) -> int:
+    """0 where nothing was sampled."""
+    value = 0
+    for sample in samples:
+        value = zlib.crc32(sample.contiguous().view(torch.uint8).numpy().data, value)
+    return value

@@ -1,0 +1,44 @@
+"""Running a workload as one rank of a job that torchrun has started."""
+
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from dplab import workloads
+from dplab.core.board import Board
+from dplab.core.facts import Facts
+from dplab.core.messages import Train
+from dplab.core.settings import Settings
+from dplab.core.workload import Workload
+from dplab.worker.job import Job
+from dplab.worker.rank_writer import RankWriter
+from dplab.worker.seat import Seat, hardware_of_this_job
+from dplab.worker.training import train
+
+
+def run_as_rank(workload: Workload | str, settings: Settings, folder: Path, device_type: str | None) -> None:
+    workloads.check(workload)
+    if settings.link:
+        raise ValueError("A link is emulated only in a Lab; under torchrun leave it out, and the real one is measured.")
+    device = torch.device("cpu")
+    if (device_type or ("cuda" if torch.cuda.is_available() else "cpu")) == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+    job = Job(workloads.create(workload, device.type) if isinstance(workload, str) else workload, settings, device)
+    described = job.description
+    facts = Facts(
+        workload=described.name,
+        hardware=hardware_of_this_job(device),
+        settings=settings,
+        parameters=described.parameters,
+        frozen_bytes=described.frozen_bytes,
+        notes=described.notes,
+    )
+    writer = RankWriter(folder, facts)
+    train(Seat(device, backend, Board(), rank=0, world_size=1), job, Train(settings), writer.take)
+    writer.close()
+    dist.barrier()  # so that rank 0 finds every file complete
+    dist.destroy_process_group()
