@@ -1,12 +1,24 @@
 """python -m benchmarks [subject ...]"""
 
+import contextlib
 import importlib
 import os
 import sys
 
 import torch
 
-SUBJECTS = ("overhead", "slider", "emulation", "prediction", "tuning", "accidents", "soak")
+SUBJECTS = (
+    "overhead",
+    "slider",
+    "emulation",
+    "prediction",
+    "tuning",
+    "strategies",
+    "loading",
+    "surface",
+    "accidents",
+    "soak",
+)
 
 if unknown := set(sys.argv[1:]) - set(SUBJECTS):
     sys.exit(f"Unknown subject {min(unknown)}; choose from: {', '.join(SUBJECTS)}")
@@ -16,5 +28,6 @@ print(
 )
 print("\n| What | Result | Against | Ratio (95% interval) | Target |\n|---|---|---|---|---|")
 for subject in sys.argv[1:] or SUBJECTS:
-    for row in importlib.import_module(f"benchmarks.{subject}").run():
-        print("|", " | ".join(row), "|", flush=True)
+    with contextlib.redirect_stdout(sys.stderr):  # what the ranks print is not part of the table
+        for row in importlib.import_module(f"benchmarks.{subject}").run():
+            print("|", " | ".join(row), "|", file=sys.__stdout__, flush=True)

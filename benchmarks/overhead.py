@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import tempfile
 from functools import partial
 
 import torch
@@ -9,13 +10,19 @@ import torch
 import dplab
 from benchmarks.harness import bare_step_ms, compared, interleaved, timed
 
-ROUNDS = 30
+ROUNDS = 24
 STEPS = 8
 
 
 @contextlib.contextmanager
-def profiled(step):
+def profiled(model, optimizer, step):
     with torch.profiler.profile():
+        yield step
+
+
+@contextlib.contextmanager
+def recorded(model, optimizer, step):
+    with tempfile.TemporaryDirectory() as folder, dplab.record(model, optimizer, folder):
         yield step
 
 
@@ -27,12 +34,15 @@ def run():
             def ours(workload=workload, cap=cap):
                 return lab.run(workload, steps=STEPS, bucket_cap_mb=cap).medians["step_ms"]
 
-            arms = {"dplab": ours, "bare": bare} | ({"profiler": partial(bare, profiled)} if cap == 25 else {})
+            arms = {"in the lab": ours, "under `record`": partial(bare, recorded), "bare": bare}
+            arms |= {"under torch.profiler": partial(bare, profiled)} if cap < 1 else {}
             times = interleaved(arms, ROUNDS if workload == "mlp" else ROUNDS // 2)
-            what = f"{workload}, cap {cap} MiB"
-            yield compared(f"Instrumented step, {what}", times["dplab"], "bare DDP", times["bare"], "1.005")
-            if "profiler" in times:
-                yield compared(f"Step under torch.profiler, {what}", times["profiler"], "bare DDP", times["bare"])
+            for name in list(arms):
+                if name != "bare":
+                    target = "1.005" * ("profiler" not in name)
+                    yield compared(
+                        f"Step {name}, {workload}, cap {cap} MiB", times[name], "bare DDP", times["bare"], target
+                    )
 
         for workload in ("mlp", "gpt"):
             caps = itertools.cycle((2, 5, 3, 8))

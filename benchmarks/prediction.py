@@ -15,7 +15,7 @@ from dplab.simulate.simulator import Predictor
 WORKLOADS = ("mlp", "resnet18", "gpt")
 CAPS = (0.3, 2, 6, 12, 40)
 ROUNDS = 4
-STEPS = 8
+STEPS = 6
 
 
 def errors(*placement):
@@ -23,6 +23,7 @@ def errors(*placement):
     found = {}
     with dplab.Lab(*placement) as lab:
         link = lab.calibrate()
+        print(link.contention)
         for workload in WORKLOADS:
             arms = {cap: partial(lab.run, workload, steps=STEPS, bucket_cap_mb=cap) for cap in CAPS}
             before = interleaved(arms, ROUNDS // 2)

@@ -24,7 +24,7 @@ EXACT = [
     {"strategy": "bucketed", "all_reduce": "tree", "link": dplab.Link(gbps=1)},
     {"strategy": "horovod-style", "bucket_cap_mb": 0.001},
     {"strategy": "fsdp", "no_sync": False, "link": dplab.Link(gbps=1)},
-    {"compile": "aot_eager", "bucket_cap_mb": 0.001},
+    {"compile": "aot_eager"},
 ]
 
 
@@ -114,7 +114,7 @@ def test_ddp_with_adam_holds_twenty_bytes_a_parameter_and_activations_follow_the
 
     few, many = memory(8), memory(32)
     assert few["total"] - few["activations"] == pytest.approx(20 * 8 * 385 * 384, rel=1e-4)
-    assert (few["activations"], many["activations"]) == (10 * 8 * 384 * 4, 10 * 32 * 384 * 4)
+    assert (few["activations"], many["activations"]) == (9 * 8 * 384 * 4, 9 * 32 * 384 * 4)  # 8 outputs and the batch
 
 
 @pytest.mark.parametrize("width", [1, 5, 7])

@@ -22,9 +22,8 @@ class Contention:
     launch_ms: float  # host time for each bucket
     lost_ms_per_mib: float = 0.0  # compute time lost for each MiB that a rank sends
     lost_share: float = 0.0  # and for each ms that a collective runs
-    slower_ms: float = 0.0  # how much longer a collective takes beside compute
-    slower_ms_per_mib: float = 0.0
-    queued_ms: float = 0.0  # how much of a collective's time hides behind the one before it
+    slower_ms: float = 0.0  # how much later a collective ends when it starts beside compute
+    queued: Curve = ()  # by size: a collective's time behind another, over its time alone
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

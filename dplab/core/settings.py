@@ -65,6 +65,11 @@ class Settings:
                 raise ValueError(f"{self.strategy} cannot honour {name}={value!r}; leave it out, or use: {takers}.")
         if self.autocast == "fp16" and not self.traits.loss_scaling:
             raise ValueError(f"{self.strategy} has no loss scaling here, which autocast='fp16' needs; use 'bf16'.")
+        if (
+            self.compile
+            and max(self.bucket_cap_mb_list or [25 if self.bucket_cap_mb is None else self.bucket_cap_mb]) < 1
+        ):
+            raise ValueError("torch.compile cannot cut its graph for a cap below 1 MiB; pass a larger one.")
         if self.gradient_dtype and self.powersgd_rank:
             raise ValueError("DDP takes one communication hook; pass gradient_dtype or powersgd_rank, not both.")
         if self.sync_batch_norm and (self.powersgd_rank or self.all_reduce != "backend"):

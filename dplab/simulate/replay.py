@@ -8,12 +8,12 @@ from dplab.core.link import Contention, Link, bus_factor
 from dplab.core.metrics import Floats
 from dplab.core.units import MIB
 
-_LEAST_SPEED = 0.1  # of compute beside a collective, and of a queued collective's time
+_LEAST_SPEED = 0.1  # of compute beside a collective
 
 # For a link that was not calibrated. On a CPU, gloo's copies and sums run on the model's own cores. On a
 # GPU, NCCL's kernels take about a tenth of the multiprocessors.
 ASSUMED_CONTENTION = {
-    "cpu": Contention(launch_ms=0.5, lost_ms_per_mib=0.6),
+    "cpu": Contention(launch_ms=0.7, lost_ms_per_mib=0.8, slower_ms=2.0),
     "cuda": Contention(launch_ms=0.03, lost_share=0.1),
 }
 
@@ -53,21 +53,27 @@ def replay(work_ms: Floats, nbytes: Floats, network: Network, kind: str = "all_r
         return Replay(work_ms, work_ms)
     contention = network.contention
     alone = network.times_ms(kind, nbytes)
-    queued = np.maximum(alone - contention.queued_ms, alone * _LEAST_SPEED)
+    queued = alone * (np.interp(nbytes, *np.array(contention.queued).T) if contention.queued else 1.0)
     sent_mib = nbytes * bus_factor(kind, network.world_size) / MIB
     lost = contention.lost_ms_per_mib * sent_mib + contention.lost_share * alone
-    speeds = np.maximum(1 - lost / np.maximum(alone, 1e-9), _LEAST_SPEED).tolist()
     stretches = (np.diff(work_ms, prepend=0.0) + np.sign(np.arange(len(work_ms))) * network.launch_ms).tolist()
 
+    if len(alone) > 1:  # else it never runs beside compute
+        alone = alone + contention.slower_ms
     ready: list[float] = []
     end: list[float] = []
+    speeds: list[float] = []
     now, running = 0.0, 0
-    for remaining, alone_ms, queued_ms in zip(stretches, alone.tolist(), queued.tolist(), strict=True):
+    for remaining, alone_ms, queued_ms, lost_ms in zip(
+        stretches, alone.tolist(), queued.tolist(), lost.tolist(), strict=True
+    ):
         while running < len(end) and (possible := (end[running] - now) * speeds[running]) <= remaining:
             now, remaining, running = end[running], remaining - possible, running + 1
         now += remaining / speeds[running] if running < len(end) else remaining
         ready.append(now)
-        end.append(max(now + alone_ms, end[-1] + queued_ms) if end else now + alone_ms)
+        free = end[-1] if end else -np.inf
+        end.append(max(now + alone_ms, free + queued_ms))
+        speeds.append(max(1 - lost_ms / max(end[-1] - max(now, free), 1e-9), _LEAST_SPEED))
     return Replay(np.array(ready), np.array(end))
 
 

@@ -15,8 +15,9 @@ from dplab.worker.seat import Seat
 _SMALLEST = 256
 _LARGEST = {"cpu": 64 * MIB, "cuda": 256 * MIB}
 _SLOWEST_MS = 80.0  # no larger size is tried after one that takes this long
-_MS_FOR_EACH_SIZE = 120.0
+_MS_FOR_EACH_SIZE = 60.0
 _SMALL = 64 * 1024
+_QUEUE = 6
 _PAIRS = 9
 
 
@@ -80,26 +81,33 @@ class _Bench:
 
 def calibrate(seat: Seat) -> tuple[Curve, Contention]:
     bench = _Bench(seat)
-    times: dict[int, float] = {}
+    alone_ms: dict[int, float] = {}
+    queued: dict[int, float] = {}
     nbytes = _SMALLEST
-    while nbytes <= _LARGEST[seat.device.type] and max(times.values(), default=0) < _SLOWEST_MS:
-        tensors = [bench.tensor(nbytes)]
-        repeats = min(max(int(_MS_FOR_EACH_SIZE / bench.queue_ms(tensors)), 3), 25)
-        times[nbytes] = statistics.median(bench.queue_ms(tensors) for _ in range(repeats))
+    while nbytes <= _LARGEST[seat.device.type] and max(alone_ms.values(), default=0) < _SLOWEST_MS:
+        alone_ms[nbytes] = _typical_ms(bench, nbytes, 1)
+        queues = alone_ms[nbytes] < _SLOWEST_MS / 8
+        queued[nbytes] = _typical_ms(bench, nbytes, _QUEUE) / _QUEUE / alone_ms[nbytes] if queues else 1.0
         nbytes *= 4
-    return tuple(times.items()), _contention(bench, times)
+    return tuple(alone_ms.items()), _contention(bench, alone_ms, tuple(queued.items()))
 
 
-def _contention(bench: _Bench, alone_ms: dict[int, float]) -> Contention:
+def _typical_ms(bench: _Bench, nbytes: int, count: int) -> float:
+    """The lower quartile: on busy cores, about every other small collective waits for a scheduler's tick."""
+    tensors = [bench.tensor(nbytes) for _ in range(count)]
+    repeats = min(max(int(_MS_FOR_EACH_SIZE / bench.queue_ms(tensors)), 3), 25)
+    return statistics.quantiles((bench.queue_ms(tensors) for _ in range(repeats)), method="inclusive")[0]
+
+
+def _contention(bench: _Bench, alone_ms: dict[int, float], queued: Curve) -> Contention:
     small = min(_SMALL, max(alone_ms))
-    large = max([nbytes for nbytes, ms in alone_ms.items() if ms <= 12] + [min(4 * small, max(alone_ms))])
-    one = [bench.tensor(4)]
-    product_ms = min(bench.beside_compute_ms(one, 8, send=False)[0] for _ in range(3)) / 8
+    large = max([nbytes for nbytes, ms in alone_ms.items() if ms <= 30] + [min(4 * small, max(alone_ms))])
+    product_ms = min(bench.beside_compute_ms([bench.tensor(4)], 8, send=False)[0] for _ in range(3)) / 8
 
     def cost_ms(nbytes: int, count: int) -> tuple[float, float]:
         """What one bucket takes from compute, and what compute takes from it."""
         tensors = [bench.tensor(nbytes) for _ in range(count)]
-        products = max(1, round((2 * alone_ms[nbytes] + 2) / product_ms))
+        products = max(1, round((1.3 * alone_ms[nbytes] + 3) / product_ms))
         lost, slower = [], []
         for _ in range(_PAIRS):
             quiet_ms, _ = bench.beside_compute_ms(tensors, products, send=False)
@@ -108,14 +116,7 @@ def _contention(bench: _Bench, alone_ms: dict[int, float]) -> Contention:
             slower.append(bucket_ms - alone_ms[nbytes])
         return max(statistics.median(lost), 0.0), max(statistics.median(slower), 0.0)
 
-    (small_lost, small_slower), (large_lost, large_slower) = cost_ms(small, 12), cost_ms(large, 4)
+    (small_lost, slower_ms), (large_lost, _) = cost_ms(small, 12), cost_ms(large, 3)
     sent_mib = max(large - small, 1) * bus_factor("all_reduce", bench.seat.world_size) / MIB
-    tiny = [bench.tensor(_SMALLEST) for _ in range(16)]
-    queued_ms = statistics.median(bench.queue_ms(tiny) for _ in range(_PAIRS)) / len(tiny)
-    return Contention(
-        launch_ms=small_lost,
-        lost_ms_per_mib=max(large_lost - small_lost, 0.0) / sent_mib,
-        slower_ms=min(small_slower, large_slower),
-        slower_ms_per_mib=max(large_slower - small_slower, 0.0) / sent_mib,
-        queued_ms=max(alone_ms[_SMALLEST] - queued_ms, 0.0),
-    )
+    per_mib = max(large_lost - small_lost, 0.0) / sent_mib
+    return Contention(launch_ms=small_lost, lost_ms_per_mib=per_mib, slower_ms=slower_ms, queued=queued)

@@ -57,9 +57,10 @@ def profiled_collectives(workload, rank, device, **options):
 
 
 def gloo_events(profile):
-    sizes = {"float": 4, "int": 4, "long int": 8, "c10::BFloat16": 2, "c10::Half": 2}
+    sizes = {"float": 4, "double": 8, "int": 4, "long int": 8, "c10::BFloat16": 2, "c10::Half": 2}
+
+    def nbytes(event):
+        return torch.Size(event.shapes()[0]).numel() * sizes[event.dtypes()[0]] if event.shapes() else 0
+
     events = [event for event in profile.profiler.kineto_results.events() if event.name().startswith("gloo:")]
-    return sorted(
-        (event.name().removeprefix("gloo:"), torch.Size(event.shapes()[0]).numel() * sizes[event.dtypes()[0]])
-        for event in events
-    )
+    return sorted((event.name().removeprefix("gloo:"), nbytes(event)) for event in events)
