@@ -12,6 +12,7 @@ dependencies:
   - cloudpickle>=3,<4
   - msgspec>=0.19,<1
   - psutil>=6,<8
+  - scikit-learn>=1.5,<2
   - tqdm>=4.66,<5
   - typer>=0.15,<1
   - plotly>=7.1,<8

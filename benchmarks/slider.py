@@ -2,15 +2,13 @@
 
 import itertools
 import logging
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from functools import partial
 
 from hta.trace_analysis import TraceAnalysis
 from support.browser import Board, Notebook, chromium, jupyterlab, write_notebook
+from support.hosts import torchrun
 
 import dplab
 from benchmarks.harness import bare_step_ms, compared, interleaved, timed
@@ -48,14 +46,6 @@ deep = dplab.Workload(lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range
                       lambda rank, index: torch.ones(4096, 512), lambda model, batch: model(batch).mean())
 run = dplab.predict(dplab.estimate(deep, step_ms=200), world_size=1024, link="infiniband-400g", bucket_cap_mb=1)
 """
-
-
-def torchrun(*arguments, ranks=2):
-    """In a network namespace of its own, since torchrun's store listens on every interface."""
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    subprocess.run([*private, *launch, *arguments], check=True, capture_output=True, env=environment)
 
 
 def profile_and_analyse(cap, ranks):

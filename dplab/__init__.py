@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dplab.analysis.diagnosis import diagnose as diagnose
+    from dplab.analysis.time_to_target import time_to_target as time_to_target
     from dplab.analysis.zero import zero_memory as zero_memory
     from dplab.control.lab import Lab as Lab
     from dplab.core.comparison import Comparison as Comparison
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from dplab.core.link import Link as Link
     from dplab.core.settings import Settings as Settings
     from dplab.core.timeline import Timeline as Timeline
+    from dplab.core.training import Training as Training
     from dplab.core.workload import Workload as Workload
     from dplab.importers.loading import load as load
     from dplab.simulate.estimate import estimate as estimate
@@ -22,15 +24,26 @@ if TYPE_CHECKING:
     from dplab.view.memory_charts import memory_chart as memory_chart
     from dplab.view.memory_charts import zero_chart as zero_chart
     from dplab.view.scaling import scaling as scaling
+    from dplab.view.source import source as source
+    from dplab.view.training_charts import LiveCurves as LiveCurves
+    from dplab.view.training_charts import loss_curves as loss_curves
+    from dplab.view.training_charts import sampler_chart as sampler_chart
+    from dplab.view.training_charts import target_chart as target_chart
     from dplab.worker.recorder import record as record
+    from dplab.workloads.optimizers import Lamb as Lamb
+    from dplab.workloads.optimizers import Lars as Lars
 
 # Names load on first use, so that a training node needs neither Plotly nor Jupyter.
 _HOMES = {
     "Comparison": "core.comparison",
     "Lab": "control.lab",
+    "Lamb": "workloads.optimizers",
+    "Lars": "workloads.optimizers",
     "Link": "core.link",
+    "LiveCurves": "view.training_charts",
     "Settings": "core.settings",
     "Timeline": "core.timeline",
+    "Training": "core.training",
     "WorkerError": "core.errors",
     "Workload": "core.workload",
     "dashboard": "view.board.dashboard",
@@ -38,11 +51,16 @@ _HOMES = {
     "estimate": "simulate.estimate",
     "gantt": "view.gantt",
     "load": "importers.loading",
+    "loss_curves": "view.training_charts",
     "memory_chart": "view.memory_charts",
     "predict": "simulate.simulator",
     "record": "worker.recorder",
+    "sampler_chart": "view.training_charts",
     "scaling": "view.scaling",
     "scaling_table": "simulate.scaling",
+    "source": "view.source",
+    "target_chart": "view.training_charts",
+    "time_to_target": "analysis.time_to_target",
     "zero_chart": "view.memory_charts",
     "zero_memory": "analysis.zero",
 }

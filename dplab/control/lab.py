@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tqdm.auto import tqdm
 
 from dplab import workloads
-from dplab.control import tuner
+from dplab.control import fitting, tuner
 from dplab.control.crew import BACKGROUND, Crew, Turn, clear_the_way
 from dplab.control.parcels import pack, pack_workload
 from dplab.control.placement import Placement
@@ -21,6 +21,7 @@ from dplab.core.link import Link
 from dplab.core.settings import Settings
 from dplab.core.significance import FEWEST_ROUNDS
 from dplab.core.timeline import Timeline
+from dplab.core.training import Training
 from dplab.core.workload import Workload
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class Lab:
         self._close = weakref.finalize(self, self.crew.close)
         self.last: Timeline | None = None
         """The latest run, or its finished steps if it failed or was interrupted."""
+        self.last_training: Training | None = None
+        """Likewise, the latest result of `fit`."""
         try:
             with self._turn("a new Lab started"):
                 for caveat in self.crew.pool.caveats:
@@ -79,6 +82,34 @@ class Lab:
         self.last = collector.timeline()
         assert self.last
         return self.last
+
+    def fit(
+        self,
+        workload: Workload | str,
+        *,
+        epochs: float = 1,
+        on_progress: Callable[[Training], None] | None = None,
+        **settings: Any,
+    ) -> Training:
+        """Train from fresh weights over a Dataset, evaluating on the workload's `test_data` after each epoch.
+
+        `on_progress`, such as `dplab.LiveCurves()`, gets the Training after each step and at the end.
+        """
+        if fixed := settings.keys() & {"steps", "warmup"}:
+            raise ValueError(
+                f"fit counts epochs and has no {min(fixed)}; pass epochs=, or lr_warmup_steps= for the rate."
+            )
+        chosen, epochs = Settings().changed(**settings), checks.amount("epochs", epochs, "epochs")
+        parcel = pack_workload(workload)
+
+        def report(training: Training) -> None:
+            self.last_training = training
+            if on_progress:
+                on_progress(training)
+
+        with self._turn("lab.fit took the workers") as turn:
+            turn.build(parcel, chosen)
+            return fitting.fit(turn, chosen, epochs, report)
 
     def compare(
         self,

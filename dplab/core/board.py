@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 MAX_RANKS = 64
 PHASES = ("start-up", "loading", "model factory", "wrapping", "report", "data", "forward", "backward",
-          "sync", "clip", "optimizer", "rebuild", "call", "calibration", "idle")  # fmt: skip
+          "sync", "clip", "optimizer", "rebuild", "evaluation", "call", "calibration", "idle")  # fmt: skip
 _PHASE = {name: code for code, name in enumerate(PHASES)}
 
 _STOP, _GRANTED = 0, 1

@@ -1,6 +1,6 @@
 """What the kernel and a rank say to each other over their private pipe.
 
-A rank answers each command with one Done or Failed, and may send Buckets, Held and Stamps before that.
+A rank answers each command with one Done or Failed, and may send any of the other replies before that.
 """
 
 from collections.abc import Sequence
@@ -54,6 +54,7 @@ class Model(NamedTuple):
     signature: dict[str, str]
     notes: tuple[str, ...]
     frozen_bytes: int
+    dataset: tuple[int, int] | None = None  # its size, and the batch's
 
 
 class Train(NamedTuple):
@@ -63,6 +64,7 @@ class Train(NamedTuple):
     # The order in which an earlier Train saw the gradients arrive. With it, the first step is a steady one.
     ready_order: tuple[int, ...] = ()
     eager: bool = False  # someone is watching: wake the kernel for each step
+    steps_in_epoch: float = 0.0  # if given, it evaluates after each epoch and takes the gradients' norms
 
 
 class Calibrate(NamedTuple):
@@ -88,6 +90,16 @@ class Buckets(NamedTuple):
     def of(cls, buckets: Sequence[Sequence[object]], parameters: Sequence[object]) -> "Buckets":
         index = {id(parameter): position for position, parameter in enumerate(parameters)}
         return cls(tuple(tuple(index[id(parameter)] for parameter in bucket) for bucket in buckets))
+
+
+class Scores(NamedTuple):
+    steps_done: int
+    values: dict[str, float]
+
+
+class Order(NamedTuple):
+    epoch: int
+    samples: list[int]
 
 
 class Held(NamedTuple):

@@ -39,6 +39,10 @@ class Settings:
     all_reduce: str = "backend"
     blocks: tuple[str, ...] | None = None
     sync_batch_norm: bool = False
+    lr_scaling: str | None = None
+    lr_warmup_steps: int = 0
+    distributed_sampler: bool = True
+    set_epoch: bool = True
     link: Link | None = None
     timeout_s: float = 600.0
 
@@ -200,6 +204,8 @@ _CLEANERS: dict[str, Any] = {
     "compile": _compiler,
     "all_reduce": lambda name, value: checks.one_of(name, value, ("backend", "ring", "tree")),
     "blocks": _block_names,
+    "lr_scaling": lambda name, value: None if value == "none" else checks.one_of(name, value, ("linear", "sqrt")),
+    "lr_warmup_steps": lambda name, value: checks.whole_number(name, value, least=0),
     "link": lambda name, value: as_link(value),
     "timeout_s": lambda name, value: checks.amount(name, value, "seconds"),
 }

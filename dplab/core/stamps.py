@@ -31,6 +31,7 @@ class Stamps(NamedTuple):
     clock_error_s: float
     batch_hash: int = 0
     weights_hash: int = 0
+    norms: tuple[float, ...] = ()  # squared: of this rank's gradient, and of the average
 
 
 _NAMES = {

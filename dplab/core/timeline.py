@@ -9,6 +9,7 @@ import numpy as np
 from dplab.core import metrics, runfile
 from dplab.core.chrome_trace import write_trace
 from dplab.core.facts import Facts
+from dplab.core.link import Link, bus_factor
 from dplab.core.memory import PARTS
 from dplab.core.remarks import remarks
 from dplab.core.settings import Settings
@@ -129,6 +130,14 @@ class Timeline:
         """The step of median length, which charts show unless asked for another."""
         by_length = np.argsort(self.step_ms, kind="stable")
         return self.step_numbers[by_length[(len(by_length) - 1) // 2]]
+
+    def balanced_link(self) -> Link:
+        """The link on which sending the gradients would take as long as computing them: where buckets matter most."""
+        nbytes = sum(parameter.nbytes for parameter in self.facts.parameters) * bus_factor(
+            "all_reduce", max(self.world_size, 2)
+        )
+        backward_ms = self.medians["backward_ms"] / self.settings.accumulate
+        return Link(gbps=float(f"{nbytes * 8e-6 / backward_ms:.2g}"), latency_us=50)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the run to one file, for `dplab.load`. An earlier file is replaced whole or not at all."""

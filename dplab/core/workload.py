@@ -1,6 +1,6 @@
 """What is trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ class Workload:
     loss:       (model, batch) -> scalar tensor. `model` is the wrapped model.
     optimizer:  parameters -> Optimizer. The default is AdamW at its own defaults.
     batch_size: per rank and micro-batch. For a data function it only counts the samples.
+    test_data:  a Dataset that `Lab.fit` evaluates the loss on after each epoch.
+    metrics:    (model, batch) -> {name: mean over the batch}, evaluated beside the loss.
     """
 
     model: Any
@@ -27,6 +29,8 @@ class Workload:
     batch_size: int | None = None
     collate_fn: Callable[[list[Any]], Any] | None = None
     name: str | None = None
+    test_data: Any = None
+    metrics: Callable[[Any, Any], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         _need_function("model", self.model, "model=lambda: MyNet()")
@@ -37,6 +41,10 @@ class Workload:
             object.__setattr__(self, "batch_size", checks.whole_number("batch_size", self.batch_size, least=1))
         if self.name is not None and not isinstance(self.name, str):
             raise TypeError(f"name={self.name!r} is not text; pass a str.")
+        if self.metrics is not None:
+            _need_function("metrics", self.metrics, 'metrics=lambda model, batch: {"accuracy": ...}')
+        if self.test_data is not None and not (_is_dataset(self.test_data) and len(self.test_data)):
+            raise TypeError(f"test_data is a {type(self.test_data).__name__}; pass a Dataset with at least one sample.")
         if self.has_dataset:
             if len(self.data) == 0:
                 raise ValueError("data is an empty Dataset; pass one with at least one sample.")
@@ -50,10 +58,14 @@ class Workload:
 
     @property
     def has_dataset(self) -> bool:
-        return hasattr(type(self.data), "__getitem__") and hasattr(type(self.data), "__len__")
+        return _is_dataset(self.data)
 
     def __repr__(self) -> str:
         return f"Workload({self.name or 'unnamed'})"
+
+
+def _is_dataset(data: object) -> bool:
+    return hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")
 
 
 def _need_function(name: str, value: object, example: str) -> None:

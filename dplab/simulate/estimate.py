@@ -99,7 +99,7 @@ def _count(given: Workload | str) -> _Count:
     workload = workloads.create(given, "meta") if isinstance(given, str) else given
     meta = torch.device("meta")
     with torch.random.fork_rng([]):
-        batch, samples = Batches(workload, 0, 1, 0, meta).next()
+        batch, samples = Batches(workload, 0, 1, Settings(), meta).next()
         with meta:
             module = build_module(workload)
     named = trainable(module)

@@ -1,46 +1,65 @@
 """A rank's micro-batches, on its device."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from dplab.core.errors import Refusal
+from dplab.core.settings import Settings
 from dplab.core.workload import DEFAULT_BATCH_SIZE, Workload
-from dplab.worker.fingerprints import leading_size, sample_batch
+from dplab.worker.fingerprints import Sample, leading_size, sample_batch
+
+_EPOCHS_PICTURED = 3
+_SAMPLES_PICTURED = 4096
 
 
 class Batches:
-    def __init__(self, workload: Workload, rank: int, world_size: int, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, workload: Workload, rank: int, world_size: int, settings: Settings, device: torch.device
+    ) -> None:
         self._workload = workload
-        self._rank = rank
         self._device = device
-        self.sample: list[torch.Tensor] = []  # of the latest batch
-        self._indices = itertools.count()
+        self.size = workload.batch_size or DEFAULT_BATCH_SIZE
+        self.sample: list[Sample] = []  # of the latest batch
+        self.orders: list[tuple[int, list[int]]] = []  # for the first epochs: this rank's samples
         if workload.has_dataset:
-            self._sampled = _epochs(workload, rank, world_size, seed)
+            self._next: Callable[[], tuple[Any, int]] = self._epochs(rank, world_size, settings).__next__
+        elif settings.distributed_sampler and settings.set_epoch:
+            self._next = partial(self._call, rank, itertools.count())
+        else:
+            raise Refusal(
+                "distributed_sampler and set_epoch apply to a Dataset, and this workload's data is a function."
+            )
 
     def next(self) -> tuple[Any, int]:
         """The next batch, and the number of samples in it."""
-        workload = self._workload
-        if workload.has_dataset:
-            batch, samples = next(self._sampled)
-        else:
-            batch = workload.data(self._rank, next(self._indices))
-            samples = workload.batch_size or leading_size(batch)
+        batch, samples = self._next()
         self.sample = sample_batch(batch)
         return to_device(batch, self._device), samples
 
+    def _call(self, rank: int, indices: Iterator[int]) -> tuple[Any, int]:
+        batch = self._workload.data(rank, next(indices))
+        return batch, self._workload.batch_size or leading_size(batch)
 
-def _epochs(workload: Workload, rank: int, world_size: int, seed: int) -> Iterator[tuple[Any, int]]:
-    sampler: DistributedSampler[Any] = DistributedSampler(workload.data, world_size, rank, seed=seed)
-    size = workload.batch_size or DEFAULT_BATCH_SIZE
-    loader = DataLoader(workload.data, size, sampler=sampler, collate_fn=workload.collate_fn)
-    for epoch in itertools.count():
-        sampler.set_epoch(epoch)
-        for index, batch in enumerate(loader):
-            yield batch, min(size, len(sampler) - index * size)
+    def _epochs(self, rank: int, world_size: int, settings: Settings) -> Iterator[tuple[Any, int]]:
+        dataset = self._workload.data
+        # Without the sampler every rank shuffles all the data, from the same seed.
+        place = (world_size, rank) if settings.distributed_sampler else (1, 0)
+        sampler: DistributedSampler[Any] = DistributedSampler(dataset, *place, seed=settings.seed)
+        for epoch in itertools.count():
+            if settings.set_epoch:
+                sampler.set_epoch(epoch)
+            order = list(sampler)
+            if epoch < _EPOCHS_PICTURED:
+                self.orders.append((epoch, order[:_SAMPLES_PICTURED]))
+            for index, batch in enumerate(
+                DataLoader(dataset, self.size, sampler=order, collate_fn=self._workload.collate_fn)
+            ):
+                yield batch, min(self.size, len(order) - index * self.size)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -86,8 +86,11 @@ def calibrate(seat: Seat) -> tuple[Curve, Contention]:
     nbytes = _SMALLEST
     while nbytes <= _LARGEST[seat.device.type] and max(alone_ms.values(), default=0) < _SLOWEST_MS:
         alone_ms[nbytes] = _typical_ms(bench, nbytes, 1)
-        queues = alone_ms[nbytes] < _SLOWEST_MS / 8
-        queued[nbytes] = _typical_ms(bench, nbytes, _QUEUE) / _QUEUE / alone_ms[nbytes] if queues else 1.0
+        in_queue_ms = (
+            _typical_ms(bench, nbytes, _QUEUE) / _QUEUE if alone_ms[nbytes] < _SLOWEST_MS / 8 else alone_ms[nbytes]
+        )
+        # Any more than one further latency is a wait for the scheduler, which `slower_ms` already counts.
+        queued[nbytes] = min(in_queue_ms, alone_ms[nbytes] + min(alone_ms.values())) / alone_ms[nbytes]
         nbytes *= 4
     return tuple(alone_ms.items()), _contention(bench, alone_ms, tuple(queued.items()))
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Sample = bytes | Tensor
+
 _BATCH_TENSORS = 2
 _BATCH_ELEMENTS = 251
 _WEIGHT_TENSORS = 128
@@ -27,25 +29,31 @@ def leading_size(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 0)
 
 
-def sample_batch(batch: Any) -> list[Tensor]:
-    """On the host; from a GPU, valid once the step has ended there."""
-    dense = (tensor for tensor in tensors_in(batch) if tensor.layout is torch.strided and not tensor.is_nested)
-    return [
+def sample_batch(batch: Any) -> list[Sample]:
+    """From a GPU, valid once the step has ended there."""
+    samples: list[Sample] = []
+    for tensor in itertools.islice(tensors_in(batch), _BATCH_TENSORS):
         # An odd stride, so that the samples do not all fall on the same pixel or position.
-        tensor.detach().reshape(-1)[:: tensor.numel() // _BATCH_ELEMENTS | 1].to("cpu", non_blocking=True, copy=True)
-        for tensor in itertools.islice(dense, _BATCH_TENSORS)
-    ]
+        stride = tensor.numel() // _BATCH_ELEMENTS | 1
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+            continue
+        if tensor.is_cpu and tensor.dtype is not torch.bfloat16:  # a tenth of the cost of torch's operators
+            samples.append(tensor.numpy(force=True).flat[::stride].tobytes())
+        else:
+            samples.append(tensor.detach().reshape(-1)[::stride].to("cpu", non_blocking=True, copy=True))
+    return samples
 
 
-def sample_weights(parameters: Sequence[Tensor]) -> list[Tensor]:
+def sample_weights(parameters: Sequence[Tensor]) -> list[Sample]:
     chosen = parameters[:: len(parameters) // _WEIGHT_TENSORS + 1]
     firsts = [tensor.detach().as_strided((min(tensor.numel(), _WEIGHT_ELEMENTS),), (1,)) for tensor in chosen]
     return [torch.cat(firsts).to("cpu", non_blocking=True)]
 
 
-def checksum(samples: list[Tensor]) -> int:
+def checksum(samples: list[Sample]) -> int:
     """0 where nothing was sampled."""
     value = 0
     for sample in samples:
-        value = zlib.crc32(sample.contiguous().view(torch.uint8).numpy().data, value)
+        data = sample if isinstance(sample, bytes) else sample.contiguous().view(torch.uint8).numpy().tobytes()
+        value = zlib.crc32(data, value)
     return value

@@ -31,7 +31,11 @@ class Job:
         self.description = describe(self.module, workload.name, settings.blocks)
         self.named = trainable(self.module)
         self.parameters = list(self.named.values())
-        self.batches = Batches(workload, rank, world_size, settings.seed, device)
+        self.batches = Batches(workload, rank, world_size, settings, device)
+        if workload.has_dataset:
+            self.description = self.description._replace(dataset=(len(workload.data), self.batches.size))
+        self.steps_done = 0
+        self._shards_tensors = settings.traits.stage >= 2 or settings.strategy.startswith("deepspeed")
         self.optimizer: torch.optim.Optimizer | None = None
         self.ready_order: list[torch.Tensor] = []  # of the gradients, if earlier steps have shown it
         self.strategy: Strategy | None = None
@@ -42,7 +46,14 @@ class Job:
         optimizer = (self.workload.optimizer or torch.optim.AdamW)(list(parameters))
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise Refusal(f"The optimizer factory returned a {type(optimizer).__name__}; return an Optimizer.")
+        if self._shards_tensors and getattr(optimizer, "needs_whole_tensors", False):
+            raise Refusal(f"{type(optimizer).__name__} needs whole tensors, which this strategy cuts up; use 'zero1'.")
         return optimizer
+
+    def scale_lr(self, factor: float) -> None:
+        assert self.optimizer
+        for group in self.optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
 
     def copy_from_rank_0(self) -> None:
         """Once: a model factory may draw on more than the seed."""

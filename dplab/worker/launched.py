@@ -15,7 +15,7 @@ from dplab.core.workload import Workload
 from dplab.worker.job import Job
 from dplab.worker.rank_writer import RankWriter
 from dplab.worker.seat import Seat, hardware_of_this_job
-from dplab.worker.training import train
+from dplab.worker.training import Trainer
 
 
 def run_as_rank(workload: Workload | str, settings: Settings, folder: Path, device_type: str | None) -> None:
@@ -38,7 +38,7 @@ def run_as_rank(workload: Workload | str, settings: Settings, folder: Path, devi
         notes=described.notes,
     )
     writer = RankWriter(folder, facts)
-    train(Seat(device, backend, Board(), rank=0, world_size=1), job, Train(settings), writer.take)
+    Trainer(Seat(device, backend, Board(), rank=0, world_size=1), job, Train(settings), writer.take).run()
     writer.close()
     dist.barrier()  # so that rank 0 finds every file complete
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dplab.core.memory import Memory
 from dplab.core.messages import Held
+from dplab.worker.probe import Observer
 from dplab.worker.strategies.base import Strategy
 from dplab.worker.torch_private import base_of, local_part, storage_of
 
@@ -38,19 +39,22 @@ class Activations(torch.autograd.graph.saved_tensors_hooks):
         return tensor.detach()
 
 
-class Ledger:
+class Ledger(Observer):
     """Follows a step's phases, and looks at each kind of tensor when there is most of it."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
         self._saved: Activations | None = None
         self._activations = self._gathered = self._gradients = self._buckets = 0
-        self.sent: list[Tensor] = []
+        self._sent: list[Tensor] = []
+
+    def on_bucket(self, bucket: Tensor) -> None:
+        self._sent.append(bucket)
 
     def on_phase(self, phase: str) -> None:
         strategy = self._strategy
         if phase == "forward":
-            self.sent.clear()
+            self._sent.clear()
             self._saved = Activations()
             self._saved.__enter__()
         elif phase == "backward" and self._saved:
@@ -60,8 +64,8 @@ class Ledger:
         elif phase == "optimizer":
             storages = Storages()
             self._gradients = storages.add(strategy.gradients())
-            self._buckets = storages.add([*self.sent, *strategy.buffers()])
-            self.sent.clear()
+            self._buckets = storages.add([*self._sent, *strategy.buffers()])
+            self._sent.clear()
 
     def close(self) -> Held:
         storages, optimizer = Storages(), self._strategy.stepping_optimizer()

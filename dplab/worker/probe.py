@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from dplab.core.board import Row
 from dplab.core.stamps import Stamps
 from dplab.worker.clocks import HostClock, Mark
-from dplab.worker.fingerprints import checksum
+from dplab.worker.fingerprints import Sample, checksum
 from dplab.worker.lanes import Collective, Future, GlooLane, Lane, Launch
 
 # A mark for every gradient costs too much for every step, so only one step in this many takes them.
@@ -33,8 +33,9 @@ class _Step:
     blocked: list[tuple[Mark, Mark]] = field(default_factory=list)
     gradients: list[Mark] | None = None
     losses: list[Tensor] = field(default_factory=list)
-    batch: list[Tensor] = field(default_factory=list)
-    weights: list[Tensor] = field(default_factory=list)
+    batch: list[Sample] = field(default_factory=list)
+    weights: list[Sample] = field(default_factory=list)
+    norms: Tensor | None = None
     samples: int = 0
     peak_bytes: int = 0
 
@@ -46,10 +47,14 @@ class Ticket(NamedTuple):
     full: Mark
 
 
-class Observer(Protocol):
-    sent: list[Tensor]
+class Observer:
+    """Looks at a step's tensors as it goes."""
 
-    def on_phase(self, phase: str) -> None: ...
+    def on_phase(self, phase: str) -> None:
+        """Just before it begins."""
+
+    def on_bucket(self, bucket: Tensor) -> None:
+        """Just before it is sent."""
 
 
 class _Errand(threading.local):
@@ -66,7 +71,7 @@ class Probe:
         self.in_step = False
         self.phase = "report"
         self.reduced_elements = 0  # of gradients, since the latest backward began
-        self.observer: Observer | None = None
+        self.observers: list[Observer] = []
         self._row = row
         self._buckets = self._buckets_before = 0
         self._errand = _Errand()
@@ -81,8 +86,8 @@ class Probe:
         self.in_step = True
 
     def enter(self, phase: str) -> None:
-        if self.observer:
-            self.observer.on_phase(phase)
+        for observer in self.observers:
+            observer.on_phase(phase)
         self._step.phases.append((phase, self.clock.mark()))
         self._row.enter(phase)
         self.phase = phase
@@ -95,11 +100,14 @@ class Probe:
             self._step.losses.append(loss.detach().to("cpu", non_blocking=True))
         self._step.samples += samples
 
-    def note_batch(self, samples: list[Tensor]) -> None:
+    def note_batch(self, samples: list[Sample]) -> None:
         self._step.batch = samples
 
-    def note_weights(self, samples: list[Tensor]) -> None:
+    def note_weights(self, samples: list[Sample]) -> None:
         self._step.weights = samples
+
+    def note_norms(self, norms: Tensor) -> None:
+        self._step.norms = norms.to("cpu", non_blocking=True)
 
     def mark_provisional(self) -> None:
         self._step.provisional = True
@@ -126,8 +134,9 @@ class Probe:
         self.reduced_elements += bucket.numel()
         self._buckets += 1
         self._row.count_bucket()
-        if self.observer and kind != "reduce_scatter":  # whose result is the gradient, and no buffer
-            self.observer.sent.append(bucket)
+        if kind != "reduce_scatter":  # whose tensor is the resulting gradient, and no buffer
+            for observer in self.observers:
+                observer.on_bucket(bucket)
         return Ticket(self._buckets - 1, self.clock.mark())
 
     @contextmanager
@@ -243,6 +252,7 @@ class Probe:
             provisional=step.provisional,
             overrun_s=sum(collective.overrun_s for collective in step.collectives),
             clock_error_s=self.clock.error_s,
+            norms=(torch.nan, torch.nan) if step.norms is None else tuple(step.norms.tolist()),
             batch_hash=checksum(step.batch),
             weights_hash=checksum(step.weights),
         )

@@ -197,7 +197,7 @@ class _Recorder:
                 probe.mark_provisional()
         if ddp and self._step % GRADIENT_SAMPLING == 1:
             probe.note_weights(fingerprints.sample_weights(self._parameters))
-        probe.end_step(self._instruments.memory.read())
+        probe.end_step(self._instruments.memory.after(self._step))
         self._write()
         self._step += 1
         self._begin_step()

@@ -22,7 +22,7 @@ from dplab.worker.calibration import calibrate
 from dplab.worker.job import Job
 from dplab.worker.seat import Seat, take_seat
 from dplab.worker.strategies.ddp import TAKES_CAP_LISTS
-from dplab.worker.training import strategy_class, train
+from dplab.worker.training import Trainer, strategy_class
 from dplab.worker.user_code import UserCode
 
 _QUIET_BYTES = 24_000
@@ -69,7 +69,7 @@ class Server:
                 return self._build(command)
             case messages.Train():
                 assert self._job
-                return train(self.seat, self._job, command, partial(self._report, eager=command.eager))
+                return Trainer(self.seat, self._job, command, partial(self._report, eager=command.eager)).run()
             case messages.Calibrate():
                 self.seat.row.enter("calibration")
                 return calibrate(self.seat)

@@ -1,6 +1,6 @@
 """The one training step."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -24,7 +24,7 @@ def train_step(job: Job, strategy: Strategy, settings: Settings, scaler: torch.G
             if not micro_batch:
                 probe.note_batch(job.batches.sample)
             probe.enter("forward")
-            with torch.autocast(job.device.type, _AUTOCAST[settings.autocast]) if settings.autocast else nullcontext():
+            with autocast(job.device, settings):
                 loss = scalar_loss(job.workload.loss(strategy.model, batch))
             probe.count(loss, samples)
             probe.enter("backward")
@@ -42,6 +42,10 @@ def train_step(job: Job, strategy: Strategy, settings: Settings, scaler: torch.G
         strategy.clip(settings.max_grad_norm)
     probe.enter("optimizer")
     strategy.step(scaler)
+
+
+def autocast(device: torch.device, settings: Settings) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, _AUTOCAST[settings.autocast]) if settings.autocast else nullcontext()
 
 
 def scalar_loss(loss: object) -> torch.Tensor:

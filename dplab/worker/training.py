@@ -1,14 +1,18 @@
 """One Train command: wrap the model, run the steps, report them."""
 
 import importlib
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
+import torch.distributed as dist
 
-from dplab.core.messages import Buckets, Train
+from dplab.core.messages import Buckets, Order, Scores, Train
+from dplab.core.schedule import lr_factor
 from dplab.core.settings import Settings
 from dplab.worker.emulation import EmulatedLane
+from dplab.worker.epochs import Norms, evaluate
 from dplab.worker.fingerprints import sample_weights
 from dplab.worker.job import Job
 from dplab.worker.ledger import Ledger
@@ -19,65 +23,93 @@ from dplab.worker.strategies.base import Strategy
 from dplab.worker.taps import tapped
 from dplab.worker.wire import Wire
 
+_MOST_EVALUATIONS = 50
+
 
 def strategy_class(settings: Settings) -> type[Strategy]:
     module, _, name = settings.traits.home.partition(".")
     return getattr(importlib.import_module(f"dplab.worker.strategies.{module}"), name)
 
 
-def train(seat: Seat, job: Job, command: Train, send: Callable[[object], None]) -> None:
+class Trainer:
     """A failure needs no cleaning up here: the kernel replaces all ranks."""
-    settings, warmup = command.settings, command.settings.warmup_steps
-    seat.row.enter("wrapping")
-    probe = Probe(seat.clock, seat.lane, seat.row)
-    wire = Wire(probe, seat.device, for_ddp=strategy_class(settings).waits_in_backward)
-    link = settings.link and EmulatedLane(seat, settings.link)
-    scaler = torch.GradScaler(job.device.type, enabled=settings.autocast == "fp16")
-    job.release_strategy()
-    job.copy_from_rank_0()
-    job.ready_order = [job.parameters[index] for index in command.ready_order]
-    job.strategy = strategy = strategy_class(settings)(job, wire, settings)
-    settling = 0 if command.ready_order else settings.settling_steps
-    # A sparse bucket can be read only after a backward has filled it.
-    layout_step = max(settling - 1, 0) + any(parameter.sparse for parameter in job.description.parameters)
-    if command.ready_order:
-        layout_step = -1
-        send(Buckets.of(strategy.buckets(), job.parameters))
 
-    def report(*, wait: bool = False) -> None:
-        for stamps in probe.finished_steps(wait=wait):
+    def __init__(self, seat: Seat, job: Job, command: Train, send: Callable[[object], None]) -> None:
+        self._seat, self._job, self._command, self._send = seat, job, command, send
+        self._settings = settings = command.settings
+        seat.row.enter("wrapping")
+        self._probe = Probe(seat.clock, seat.lane, seat.row)
+        self._wire = Wire(self._probe, seat.device, for_ddp=strategy_class(settings).waits_in_backward)
+        self._link = settings.link and EmulatedLane(seat, settings.link)
+        self._scaler = torch.GradScaler(job.device.type, enabled=settings.autocast == "fp16")
+        job.release_strategy()
+        job.copy_from_rank_0()
+        job.ready_order = [job.parameters[index] for index in command.ready_order]
+        job.strategy = self._strategy = strategy_class(settings)(job, self._wire, settings)
+        self._settling = 0 if command.ready_order else settings.settling_steps
+        # A sparse bucket can be read only after a backward has filled it.
+        self._layout_step = self._settling - 1 + any(parameter.sparse for parameter in job.description.parameters)
+        self._norms = Norms(job, self._probe) if command.steps_in_epoch and Norms.available(job, settings) else None
+
+    def run(self) -> None:
+        seat, probe, settings = self._seat, self._probe, self._settings
+        if self._layout_step < 0:
+            self._send_layout()
+        watching = seat.clock.watching_waits(probe.blocking) if self._strategy.uses_streams else nullcontext()
+        with tapped(probe), watching:
+            for done in range(settings.warmup_steps + settings.steps):
+                if not seat.board.may_start(done):
+                    break
+                self._step(done, done - settings.warmup_steps)
+                self._report()
+                if self._command.steps_in_epoch:
+                    self._after_epoch(done + 1)
+            self._report(wait=True)
+        if self._link:
+            self._link.close()
+        self._wire.close()
+
+    def _step(self, done: int, step: int) -> None:
+        seat, job, probe, settings, strategy = self._seat, self._job, self._probe, self._settings, self._strategy
+        if step == 0:
+            probe.lane = self._link or seat.lane  # nobody sees the warm-up, so it need not be slow
+            seat.memory.reset()
+            probe.restart()
+        ledger = Ledger(strategy) if done == 0 and self._settling else None
+        probe.observers = list(filter(None, (ledger, self._norms)))
+        probe.begin_step(step, provisional=done < self._settling and settings.rebuilds_buckets)
+        if settings.lr_scaling or settings.lr_warmup_steps:
+            job.scale_lr(lr_factor(settings, job.steps_done, dist.get_world_size()))
+        # The last warm-up step is a sampled one, for free.
+        sampled = step % GRADIENT_SAMPLING == GRADIENT_SAMPLING - 1 or (ledger and step == 0)
+        with probe.marking_gradients(job.parameters) if sampled and settings.strategy == "ddp" else nullcontext():
+            train_step(job, strategy, settings, self._scaler, probe)
+        job.steps_done += 1
+        if sampled and settings.traits.stage < 2:
+            probe.note_weights(sample_weights(job.parameters))
+        if ledger:
+            self._send(ledger.close())
+        if done == self._settling - 1:
+            probe.enter("rebuild")
+            strategy.settle()
+        if done == self._layout_step:
+            self._send_layout()
+        probe.end_step(seat.memory.after(step))
+
+    def _send_layout(self) -> None:
+        # From every rank, so that none starts the next step late.
+        self._send(Buckets.of(self._strategy.buckets(), self._job.parameters))
+
+    def _report(self, *, wait: bool = False) -> None:
+        for stamps in self._probe.finished_steps(wait=wait):
             if stamps.step >= 0 or stamps.gradients:
-                send(stamps)
+                self._send(stamps)
 
-    with tapped(probe), seat.clock.watching_waits(probe.blocking) if strategy.uses_streams else nullcontext():
-        for done in range(warmup + settings.steps):
-            if not seat.board.may_start(done):
-                break
-            step, first_look = done - warmup, done == 0 and not command.ready_order
-            if step == 0:
-                probe.lane = link or seat.lane  # nobody sees the warm-up, so it need not be slow
-                seat.memory.reset()
-                probe.restart()
-            probe.observer = ledger = Ledger(strategy) if first_look else None
-            probe.begin_step(step, provisional=done < settling and settings.rebuilds_buckets)
-            # The last warm-up step is a sampled one, for free.
-            due = step % GRADIENT_SAMPLING == GRADIENT_SAMPLING - 1 or (first_look and not warmup)
-            with probe.marking_gradients(job.parameters) if due and settings.strategy == "ddp" else nullcontext():
-                train_step(job, strategy, settings, scaler, probe)
-            if due and settings.traits.stage < 2:
-                probe.note_weights(sample_weights(job.parameters))
-            if ledger:
-                send(ledger.close())
-            if done == settling - 1:
-                probe.enter("rebuild")
-                strategy.settle()
-            if done == layout_step:
-                send(
-                    Buckets.of(strategy.buckets(), job.parameters)
-                )  # from every rank, so that none starts the next step late
-            probe.end_step(seat.memory.read())
-            report()
-        report(wait=True)
-    if link:
-        link.close()
-    wire.close()
+    def _after_epoch(self, done: int) -> None:
+        job, total = self._job, self._settings.steps
+        while job.batches.orders:
+            self._send(Order(*job.batches.orders.pop(0)))
+        every = self._command.steps_in_epoch * math.ceil(total / self._command.steps_in_epoch / _MOST_EVALUATIONS)
+        if job.workload.test_data is not None and (done == total or done // every > (done - 1) // every):
+            self._send(Scores(done, evaluate(job, self._strategy.model, self._settings, self._seat.row)))
+            self._probe.restart()

@@ -1,4 +1,4 @@
-"""The built-in workloads. Their data is synthetic, so nothing is downloaded."""
+"""The built-in workloads. Nothing is downloaded: their data is synthetic, or comes with an installed package."""
 
 import importlib
 
@@ -13,6 +13,8 @@ _MODULES = {
     "gpt2-medium": "gpt",
     "gpt2-large": "gpt",
     "gpt2-xl": "gpt",
+    "gpt-text": "text",
+    "digits": "digits",
     "mlp": "mlp",
     "resnet18": "resnet",
     "resnet50": "resnet",
@@ -32,6 +34,7 @@ def check(workload: object) -> None:
 
 
 def create(name: str, device: str = "cpu") -> Workload:
-    """The named workload, with sizes that suit `device`."""
+    """The named workload, with sizes that suit `device`. `dataclasses.replace` makes variations of it."""
+    checks.one_of("workload", name, NAMES)
     workload: Workload = importlib.import_module(f"dplab.workloads.{_MODULES[name]}").create(name, device != "cpu")
     return workload

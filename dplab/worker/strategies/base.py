@@ -62,7 +62,11 @@ class Strategy:
     def step(self, scaler: torch.GradScaler) -> None:
         scaler.step(self.optimizer)
         scaler.update()
-        self.job.module.zero_grad()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def settle(self) -> None:
         """Called once the first steps have shown the order of the gradients."""

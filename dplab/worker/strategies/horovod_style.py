@@ -78,7 +78,7 @@ class HorovodStyle(Strategy):
     def step(self, scaler: torch.GradScaler) -> None:
         self.distributed.step(scaler)
         scaler.update()
-        self.job.module.zero_grad()
+        self.clear_gradients()
 
     def buckets(self) -> Sequence[Sequence[Tensor]]:
         return self.distributed.fused

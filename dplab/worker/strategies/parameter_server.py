@@ -38,7 +38,7 @@ class ParameterServer(Strategy):
     def step(self, scaler: torch.GradScaler) -> None:
         if self.is_server:
             self.optimizer.step()
-        self.job.module.zero_grad()
+        self.clear_gradients()
         self._inboxes = []
         for parameters in self.buckets():
             weights = flatten(parameters)

@@ -1,0 +1,61 @@
+"""Training over epochs, from the kernel's side."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean
+
+from tqdm.auto import tqdm
+
+from dplab.control.crew import Turn
+from dplab.core import messages
+from dplab.core.schedule import lr_factor
+from dplab.core.settings import Settings
+from dplab.core.training import Progress, Training
+
+_TIMELINE_STEPS = 64
+
+
+def fit(turn: Turn, settings: Settings, epochs: float, report: Callable[[Training], None]) -> Training:
+    """Train the model that was built."""
+    model, ranks = turn.crew.model, turn.crew.hardware.world_size
+    assert model
+    if not model.dataset:
+        raise ValueError("fit counts epochs, so it needs a Dataset; pass 'digits', 'gpt-text' or a Workload with one.")
+    size, batch_size = model.dataset
+    own_share = math.ceil(size / ranks) if settings.distributed_sampler else size
+    steps_in_epoch = math.ceil(own_share / batch_size) / settings.accumulate
+    total = math.ceil(epochs * steps_in_epoch)
+    settings = settings.changed(steps=total, warmup=0)
+    collector = turn.collector(settings, _TIMELINE_STEPS)
+    training = Training(collector.facts, min(batch_size, own_share) * settings.accumulate * ranks, size)
+
+    def on_message(rank: int, message: object) -> None:
+        match message:
+            case messages.Scores(steps_done, values):
+                training.scores[steps_done] = values
+            case messages.Order(epoch, indices):
+                training.order[epoch, rank] = indices
+        if not collector.take(rank, message):
+            return
+        stamps = collector.steps[-1]
+        last = training.progress[-1] if training.progress else Progress(0, 0, 0.0, 0, 0, 0, 0)
+        training.progress.append(
+            Progress(
+                last.step + 1,
+                last.samples + sum(own.samples for own in stamps),
+                last.seconds + fmean(own.phases[-1][1] - own.phases[0][1] for own in stamps),
+                fmean(own.loss for own in stamps),
+                lr_factor(settings, last.step, ranks),
+                *(sum(own.norms[which] for own in stamps) / ranks for which in (0, 1)),
+            )
+        )
+        bar.update()
+        report(training)
+
+    try:
+        with tqdm(total=total, unit="step", leave=False, disable=None, delay=2) as bar:
+            turn.ask(messages.Train(settings, steps_in_epoch=steps_in_epoch), settings.timeout_s, on_message)
+    finally:
+        training.timeline = collector.timeline()
+    report(training)
+    return training
