@@ -7,6 +7,7 @@ import torch
 from support import models
 from support.loops import loop
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dplab
 
@@ -67,7 +68,7 @@ PLANTED = {
     "buffer_broadcast": (steady(with_large_buffer), {"link": link(0.3)}),
     "sync_batch_norm": (steady(*[lambda: nn.BatchNorm1d(128)] * 25), {"link": link(10, 1000), "sync_batch_norm": True}),
     "identical_data": (steady(data=lambda rank, index: models.regression_batch(0, index, 128)), {}),
-    "set_epoch": (steady(data=lambda rank, index: models.regression_batch(rank, index % 2, 128)), {}),
+    "set_epoch": (steady(data=TensorDataset(*torch.randn(2, 128, 128))), {"set_epoch": False}),
 }
 
 
@@ -83,6 +84,24 @@ def test_a_straggler_is_named_with_its_phase_and_cost(lab3):
     (finding, *_) = dplab.diagnose(lab3.run(steady(loss=slow_forward), steps=5))
     assert (finding.rank, finding.title) == (0, "Rank 0 straggles in forward")
     assert finding.cost_ms == pytest.approx(80, rel=0.4)
+
+
+@pytest.mark.parametrize("mistake", ["set_epoch", "identical_data"])
+def test_mistakes_with_the_sampler_in_a_recording(lab, tmp_path, mistake):
+    dataset = TensorDataset(*torch.randn(2, 32, 16))
+
+    def train(rank, device):
+        model = nn.parallel.DistributedDataParallel(models.layers())
+        optimizer = torch.optim.SGD(model.parameters())
+        loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset) if mistake == "set_epoch" else None)
+        with dplab.record(model, optimizer, tmp_path):
+            for _ in range(2):
+                for batch in loader:
+                    models.mse(model, batch).backward()
+                    optimizer.step()
+
+    lab.call(train)
+    assert dplab.diagnose(dplab.load(tmp_path))[0].name == mistake
 
 
 def test_drift_in_a_recording(lab, tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
 
 from dplab.core.board import Row
 from dplab.core.facts import Facts
@@ -119,6 +121,7 @@ class _Recorder:
         # torch has no hook for the start of backward, which is where the loss ends, nor for a step that is skipped.
         stack.enter_context(self._around(torch.autograd, "backward", self._before_backward, self._after_backward))
         stack.enter_context(self._around(torch.GradScaler, "update", lambda: None, self._end_step))
+        stack.enter_context(self._watching_samplers())
         self._depth = 0
         self._begin_step()
 
@@ -139,6 +142,18 @@ class _Recorder:
             return result
 
         return patch.object(owner, name, watched)
+
+    def _watching_samplers(self) -> Any:
+        real, epochs = DistributedSampler.__iter__, weakref.WeakKeyDictionary[Any, int]()
+
+        def note(sampler: Any) -> None:
+            if epochs.get(sampler) == sampler.epoch:
+                self._writer.learning.update(settings=self._writer.learning.known.settings.changed(set_epoch=False))
+            epochs[sampler] = sampler.epoch
+
+        return patch.object(
+            DistributedSampler, "__iter__", lambda sampler: (self.guarded(note)(sampler), real(sampler))[1]
+        )
 
     def _begin_step(self) -> None:
         self._trained = False

@@ -1,7 +1,6 @@
 """Random data that costs little to draw, and that a model can neither memorise nor fit exactly."""
 
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +15,13 @@ def skewed_labels(rank: int, index: int, shape: tuple[int, ...], classes: int) -
 
 
 def classification(shape: tuple[int, ...], classes: int, gpu: bool) -> Callable[[int, int], tuple[Tensor, Tensor]]:
-    @cache
-    def inputs(rank: int, slot: int) -> Tensor:
-        drawn = torch.randn(shape, generator=torch.Generator().manual_seed(slot * 1024 + rank))
-        return drawn.pin_memory() if gpu and torch.cuda.is_initialized() else drawn
+    pools: dict[int, Tensor] = {}
 
     def batch(rank: int, index: int) -> tuple[Tensor, Tensor]:
-        pool = [inputs(rank, slot) for slot in range(_INPUT_POOL)]  # all drawn in the first step
-        return pool[index % _INPUT_POOL], skewed_labels(rank, index, shape[:1], classes)
+        if rank not in pools:  # drawn in the first step
+            drawn = torch.randn(_INPUT_POOL, *shape, generator=torch.Generator().manual_seed(rank))
+            pools[rank] = drawn.pin_memory() if gpu and torch.cuda.is_initialized() else drawn
+        return pools[rank][index % _INPUT_POOL], skewed_labels(rank, index, shape[:1], classes)
 
     return batch
 

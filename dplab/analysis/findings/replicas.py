@@ -40,12 +40,13 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
     returns = np.flatnonzero((batches[1:] == batches[0]).all(1)) + 1
     period = next((int(p) for p in returns[:10] if (batches[p:] == batches[:-p]).all()), 0)
-    if period and len(batches) - period >= _LEAST_REPEATS:
+    # Both signs are needed: a sampler may be the evaluation's, and a benchmark may cycle through its batches.
+    if period and not evidence.settings.set_epoch and len(batches) - period >= _LEAST_REPEATS:
         yield Finding(
             "set_epoch",
             "Every epoch has the same batches in the same order",
             f"They repeat every {period:,} steps.",
             0.0,
-            "call sampler.set_epoch(epoch) at the start of each epoch, and shuffle.",
+            "call sampler.set_epoch(epoch) at the start of each epoch.",
             spoils_training=True,
         )
