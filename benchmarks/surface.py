@@ -1,5 +1,6 @@
 """Every feature through every interface, beside its floor, on inputs that nothing was tuned on."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -25,7 +26,9 @@ def hugging_face(kind):
     model, config, batch = {
         "GPT-2": (
             hf.GPT2LMHeadModel,
-            hf.GPT2Config(4000, 64, 192, 4, 3, bos_token_id=0, eos_token_id=0),
+            hf.GPT2Config(
+                vocab_size=4000, n_positions=64, n_embd=192, n_layer=4, n_head=3, bos_token_id=0, eos_token_id=0
+            ),
             (tokens, tokens),
         ),
         "BERT": (hf.BertForMaskedLM, hf.BertConfig(vocab_size=4000, **small), (tokens, tokens)),
@@ -127,6 +130,19 @@ def run():
         )
 
     with tempfile.TemporaryDirectory() as folder:
+        if hosts.has_namespaces():
+            job, result = Path(__file__).with_name("traceml_job.py"), Path(folder, "times")
+            hosts.privately(
+                Path(sys.executable).with_name("traceml"),
+                "run",
+                job,
+                "--nproc-per-node=2",
+                "--args",
+                result,
+                cwd=folder,
+            )
+            traced, untraced = json.loads(result.read_text())
+            yield compared("Step under traceml-ai, mlp, cap 25 MiB, CPU", traced, "its untraced steps", untraced)
         with dplab.Lab() as lab:
             inputs = untuned()
             for name, workload in inputs.items():

@@ -2,12 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 import dplab
-
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):

@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import models
+from support.properties import quick
 from torch import nn
 
 import dplab
@@ -39,7 +40,7 @@ class Scrambled(nn.Module):
         return value
 
 
-@settings(max_examples=80)
+@quick
 @given(tensors, sizing, st.sampled_from([{}, {}, {"find_unused_parameters": True}, {"static_graph": True}]), st.data())
 def test_the_rule_is_ddps(lab1, shapes, size, mode, data):
     order = data.draw(st.permutations(range(len(shapes))))
@@ -47,6 +48,7 @@ def test_the_rule_is_ddps(lab1, shapes, size, mode, data):
     assert buckets.layout(run.facts.parameters, order[::-1], run.settings) == run.facts.buckets
 
 
+@quick
 @given(
     st.lists(st.tuples(st.floats(0, 5), st.integers(1, 50)), min_size=1, max_size=7), st.floats(0, 3), st.floats(0, 2)
 )

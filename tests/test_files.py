@@ -57,3 +57,11 @@ def test_a_failed_save_leaves_the_earlier_file(gpt_run, saved, monkeypatch):
         dplab.predict(gpt_run, bucket_cap_mb=9).save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_file_of_format_1_opens(request):
+    run = dplab.load(request.path.parent / "data" / "format-1.dplab")
+    assert (run.label, run.step_numbers) == ("mlp: ddp, cap 4 MiB", [0, 1, 2])
+    assert list(run.buckets["nbytes"]) == [4223016, 4202496, 4202496]
+    assert run.summary()["transfer_ms"] == pytest.approx(run.settings.link.all_reduce_ms(12628008, 2), rel=0.02)
+    assert len(dplab.predict(run, bucket_cap_mb=25).buckets) == 1

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.properties import quick
 from support.timelines import by_hand
 
 from dplab.core.metrics import Intervals, union
@@ -10,6 +11,7 @@ from dplab.core.stamps import Stamps, to_rank_step
 intervals = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30), st.integers(0, 10)), max_size=12)
 
 
+@quick
 @given(intervals, intervals)
 def test_union_agrees_with_counting_cells(wanted, vetoed):
     def arrays(rows):

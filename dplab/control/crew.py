@@ -166,7 +166,11 @@ class Turn:
         return Collector(facts, window)
 
     def train(
-        self, collector: Collector, on_step: Callable[[], object] = lambda: None, after: Collector | None = None
+        self,
+        collector: Collector,
+        on_step: Callable[[], object] = lambda: None,
+        after: Collector | None = None,
+        eager: bool = False,
     ) -> None:
         """Train under the collector's settings; `after` steps that differ only in their cap, with no warm-up."""
 
@@ -178,9 +182,7 @@ class Turn:
         order = collector.inherit(after) if after else ()
         try:
             self.ask(
-                messages.Train(
-                    settings.changed(warmup=0) if order else settings, order, eager=collector.steps.maxlen is not None
-                ),
+                messages.Train(settings.changed(warmup=0) if order else settings, order, eager=eager),
                 settings.timeout_s,
                 on_message,
             )

@@ -155,8 +155,9 @@ class Lab:
         ):
 
             def progress(done: int, total: int) -> None:
-                if done == 1:
+                if total != bar.total:
                     bar.reset(total)
+                    bar.update(done - 1)
                 bar.update()
 
             return tuner.tune(turn, parcel, base, progress, rounds, arms)

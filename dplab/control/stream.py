@@ -177,7 +177,7 @@ class Stream:
                     self.pause(f"Paused after {minutes} min without a touch, to free the hardware. Press Run to go on.")
                 self._say("Running." if self.running and request == self.request else self.status)
 
-        turn.train(collector, on_step, after=self._latest)
+        turn.train(collector, on_step, after=self._latest, eager=True)
 
     def _tune(self, turn: Turn, request: Request) -> None:
         self._say("Tuning: profiling…")

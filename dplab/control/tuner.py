@@ -6,7 +6,7 @@ from statistics import median
 
 from dplab.control.crew import Turn
 from dplab.control.pool import Abandoned
-from dplab.control.tuning import Arm, Tuning
+from dplab.control.tuning import WORTH_MORE_ROUNDS, Arm, Tuning
 from dplab.core.messages import Parcel
 from dplab.core.settings import Settings
 from dplab.core.significance import Gain, paired_gain
@@ -16,6 +16,7 @@ from dplab.simulate import planner
 from dplab.simulate.simulator import Predictor
 
 ROUNDS = 6
+_MORE_ROUNDS = 3  # times as many, if a gain shows and is not yet certain
 _PROFILED_STEPS = 8
 _VISIT_MS = 500.0
 _EQUAL = 0.01  # a smaller gain is a tie, however certain
@@ -41,36 +42,42 @@ def tune(
         turn.calibrate()
     turn.build(workload, default)
     predictor = Predictor(_measure(turn, default.changed(steps=_PROFILED_STEPS)))
-    caps = planner.uniform_caps(predictor.run.facts.parameters, 64)
-    by_cap = {cap: predictor.step_ms(default.changed(bucket_cap_mb=cap)) for cap in caps}
     if candidates is None:
-        candidates = _shortlist(predictor, default, by_cap, turn.crew.pool.takes_cap_lists)
+        candidates = _shortlist(predictor, default, turn.crew.pool.takes_cap_lists)
     contenders = [default, *candidates]
 
     steps = min(max(round(_VISIT_MS / predictor.run.medians["step_ms"]), 3), 50)
     runs: list[list[Timeline]] = [[] for _ in contenders]
     shuffler = random.Random(base.seed)
-    for _ in range(rounds):
-        for index in shuffler.sample(range(len(contenders)), len(contenders)):
-            runs[index].append(_measure(turn, contenders[index].changed(steps=steps, warmup=base.settling_steps)))
-            progress(sum(map(len, runs)), rounds * len(contenders))
+    for planned in (rounds, _MORE_ROUNDS * rounds):
+        while len(runs[0]) < planned:
+            for index in shuffler.sample(range(len(contenders)), len(contenders)):
+                runs[index].append(_measure(turn, contenders[index].changed(steps=steps, warmup=base.settling_steps)))
+                progress(sum(map(len, runs)), planned * len(contenders))
+        times = [[run.medians["step_ms"] for run in own] for own in runs]
+        # Two looks at the data are two chances of a false gain, so each counts as a comparison.
+        gains = [Gain(0, 0, 0), *(paired_gain(times[0], own, 2 * len(candidates)) for own in times[1:])]
+        winners = [index for index, gain in enumerate(gains) if gain.low > 0 and gain.share > _EQUAL]
+        if winners or max(gain.share for gain in gains) < WORTH_MORE_ROUNDS:
+            break
 
-    times = [[run.medians["step_ms"] for run in own] for own in runs]
+    # The first profile may have met a disturbance; the default's middle round has not.
+    typical = [sorted(own, key=lambda run: run.medians["step_ms"])[(len(own) - 1) // 2] for own in runs]
+    predictor = Predictor(typical[0])
     arms = tuple(
-        Arm(
-            settings,
-            len(own[0].facts.buckets),
-            predictor.step_ms(settings),
-            median(ms),
-            Gain(0, 0, 0) if own is runs[0] else paired_gain(times[0], ms, len(candidates)),
-        )
-        for settings, own, ms in zip(contenders, runs, times, strict=True)
+        Arm(settings, len(run.facts.buckets), predictor.step_ms(settings), median(ms), gain)
+        for settings, run, ms, gain in zip(contenders, typical, times, gains, strict=True)
     )
-    winners = [index for index, arm in enumerate(arms) if arm.gain.low > 0 and arm.gain.share > _EQUAL]
-    best = max(winners, key=lambda index: arms[index].gain.share, default=0)
-    return Tuning(
-        arms, arms[best], predictor.floor_ms(), _good_caps(by_cap), _advice(predictor, default), runs[best][-1]
-    )
+    best = max(winners, key=lambda index: gains[index].share, default=0)
+    good_caps = _good_caps(_by_cap(predictor, default))
+    return Tuning(arms, arms[best], predictor.floor_ms(), good_caps, _advice(predictor, default), typical[best])
+
+
+def _by_cap(predictor: Predictor, default: Settings) -> dict[float, float]:
+    caps = planner.uniform_caps(predictor.run.facts.parameters, 64)
+    return {
+        cap: predictor.step_ms(default.changed(bucket_cap_mb=cap)) for cap in caps if cap >= 1 or not default.compile
+    }
 
 
 def _measure(turn: Turn, settings: Settings) -> Timeline:
@@ -83,11 +90,16 @@ def _measure(turn: Turn, settings: Settings) -> Timeline:
     return run
 
 
-def _shortlist(predictor: Predictor, default: Settings, by_cap: dict[float, float], lists: bool) -> list[Settings]:
+def _shortlist(predictor: Predictor, default: Settings, lists: bool) -> list[Settings]:
     """The best uniform cap, and the best plan or else the best cap of another size."""
+    by_cap = _by_cap(predictor, default)
     ranked = sorted(by_cap, key=lambda cap: by_cap[cap])
     uniform = default.changed(bucket_cap_mb=ranked[0])
-    plans = [default.changed(bucket_cap_mb_list=caps) for caps in planner.plans(predictor, default)] if lists else []
+    plans = (
+        [default.changed(bucket_cap_mb_list=caps) for caps in planner.plans(predictor, default)]
+        if lists and not default.compile
+        else []
+    )
     by_plan = {plan: predictor.step_ms(plan) for plan in plans}
     good_enough = min(by_plan.values(), default=0.0) * (1 + _WORTH_A_PLAN)
     fewest_buckets = [plan for plan, ms in by_plan.items() if ms <= good_enough][:1]

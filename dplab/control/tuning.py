@@ -12,6 +12,8 @@ from dplab.core.units import format_ms, format_number
 if TYPE_CHECKING:
     import pandas as pd
 
+WORTH_MORE_ROUNDS = 0.04  # a gain that is not yet certain
+
 
 class Arm(NamedTuple):
     settings: Settings
@@ -55,7 +57,10 @@ class Tuning:
 
     def sentences(self) -> list[str]:
         default, best = self.arms[0], self.best
-        if self.is_tie:
+        if self.is_tie and max(arm.gain.share for arm in self.arms) >= WORTH_MORE_ROUNDS:
+            verdict = "Too noisy to tell: a gain shows, but not beyond doubt. Keep torch's default, and tune again "
+            verdict += "with more rounds= or on a quieter machine."
+        elif self.is_tie:
             verdict = f"A tie: nothing was measurably faster than torch's default ({format_ms(default.measured_ms)}), "
             verdict += "so keep it."
         else:

@@ -87,7 +87,7 @@ def alignment_notes(error_ms: float | None, ranks: int, world_size: int) -> list
     if error_ms is None:
         notes.append("The hosts' clocks could not be aligned, for want of a common collective: ignore peer wait.")
     elif error_ms:
-        notes.append(f"The hosts' clocks are aligned to within {error_ms:.2g} ms, by their common collectives.")
+        notes.append(f"The ranks' clocks are aligned to within {error_ms:.2g} ms, by their common collectives.")
     if ranks < world_size:
         notes.append(
             f"This has {ranks} of the {world_size} ranks, so transfer includes waiting for the others. "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dplab.core.facts import Facts, Parameter
+from dplab.core.metrics import transfer_starts
 from dplab.core.tables import Tables, is_kind
 from dplab.core.units import MIB, format_bytes, format_ms, format_number
 
@@ -36,13 +37,13 @@ def _tail(facts: Facts, step: Tables) -> str | None:
     spans = step.spans[is_kind(step.spans, "all_reduce") & (step.spans["bucket"] == number)]
     if facts.hardware.world_size == 1 or not len(spans):
         return None
-    took_ms = float(np.mean(spans["end_ms"] - spans["start_ms"]))
+    took_ms = float(np.mean(spans["end_ms"] - transfer_starts(spans)))
     tensor = tail_tensor(facts, facts.buckets[-1])
     if not tensor and took_ms < _NOTICEABLE_SHARE_OF_STEP * np.mean(step.steps["end_ms"] - step.steps["start_ms"]):
         return None
     nbytes = facts.bucket_bytes()[-1]
     text = f"Bucket {number} ({format_bytes(nbytes)}) is the tail: it starts after backward, so its "
-    text += f"{format_ms(took_ms)} are fully exposed."
+    text += f"{format_ms(took_ms)} of transfer are fully exposed."
     if tensor:
         text += f" {tensor.title} is {facts.sent_bytes(tensor) / nbytes:.0%} of it, and no cap can split a tensor."
     return text

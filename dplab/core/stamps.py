@@ -68,8 +68,7 @@ def to_rank_step(rank: int, stamps: Stamps, origin_s: float) -> RankStep:
                 last_full[phase] = full
             spans.append(Span("queued", name, ms(min(full, start)), ms(start), nbytes, bucket, order))
         last_end[phase] = max(end, last_end.get(phase, end))
-        if nbytes or kind != "recv":  # else the rank had no part in this hop
-            spans.append(Span(kind, name, ms(start), ms(end), nbytes, bucket, order))
+        spans.append(Span(kind, name, ms(start), ms(end), nbytes, bucket, order))
 
     for index, ((phase_name, start), (following, end)) in enumerate(itertools.pairwise(stamps.phases)):
         # DDP waits and copies inside backward; the other strategies do it in a phase of their own.

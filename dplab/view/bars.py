@@ -52,15 +52,23 @@ def bars(run: Timeline, step: Tables, tops: dict[int, float], axis_ms: float) ->
         if rank not in tops:
             continue
         spans, own = step.spans[step.spans["rank"] == rank], collectives["rank"] == rank
-        gaps = zip(exposed.start[exposed.row == row].tolist(), exposed.end[exposed.row == row].tolist(), strict=True)
+        gaps = list(
+            zip(exposed.start[exposed.row == row].tolist(), exposed.end[exposed.row == row].tolist(), strict=True)
+        )
         drawn = [
             *_compute(step, spans, origin, tops[rank]),
-            *_exposed(list(gaps), origin, tops[rank], axis_ms),
+            *_exposed(gaps, origin, tops[rank], axis_ms),
             *_communication(step, spans, collectives[own], joined[own], members, origin, tops[rank] + 1),
         ]
         for bar in drawn:
-            fits = (len(bar.text) + 0.6) * _AXIS_SHARE_OF_LETTER * axis_ms < bar.end_ms - bar.start_ms
-            yield bar if fits else bar._replace(text="")
+            half_ms, middle = (
+                (len(bar.text) + 0.6) * _AXIS_SHARE_OF_LETTER * axis_ms / 2,
+                (bar.start_ms + bar.end_ms) / 2,
+            )
+            covered = bar.trace in COMPUTE and any(
+                a - origin < middle + half_ms and b - origin > middle - half_ms for a, b in gaps
+            )
+            yield bar._replace(text="") if covered or middle + half_ms > bar.end_ms else bar
 
 
 def _when(start: float, end: float) -> str:

@@ -28,7 +28,13 @@ TRACES: dict[str, tuple[dict[str, Any], str]] = {
     "transfer": ({"color": style.ORANGE} | _EDGE, "black"),
 }
 _HEADING_PX, _LINE_PX = 42, 17
-_MARGIN = {"l": 112, "r": 12, "t": 30, "b": 42}
+_MARGIN: dict[str, Any] = {
+    "l": 112,
+    "r": 12,
+    "t": 46,
+    "b": 42,
+    "autoexpand": False,
+}  # the top has room for a legend of two rows
 
 
 class Panel(NamedTuple):
@@ -116,15 +122,7 @@ def empty_figure() -> dict[str, Any]:
     layout = style.layout(
         barmode="overlay",
         margin=_MARGIN,
-        legend={
-            "orientation": "h",
-            "x": 0,
-            "y": 1,
-            "yanchor": "bottom",
-            "itemwidth": 30,
-            "entrywidth": 0,
-            "font": {"size": 11},
-        },
+        legend={"orientation": "h", "x": 0, "y": 0.999, "yref": "container", "yanchor": "top", "font": {"size": 11}},
         xaxis=style.axis("ms since the step began"),
         yaxis={"showgrid": False, "zeroline": False, "fixedrange": True, "ticksuffix": " "},
     )
@@ -157,6 +155,10 @@ def gantt(*timelines: Timeline, step: int | None = None) -> go.Figure:
 
 
 def _footnotes(timelines: Sequence[Timeline]) -> list[str]:
-    if len(timelines) > 1:
-        return list(dict.fromkeys(note for run in timelines for note in (*run.facts.notes, *run.facts.assumptions)))
-    return [timelines[0].headline, *timelines[0].notes]
+    if len(timelines) == 1:
+        return [timelines[0].headline, *timelines[0].notes]
+    notes = [(*run.facts.notes, *run.facts.assumptions) for run in timelines]
+    common = [note for note in notes[0] if all(note in own for own in notes)]
+    return common + [
+        f"{run.label}: {note}" for run, own in zip(timelines, notes, strict=True) for note in own if note not in common
+    ]

@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any
@@ -16,6 +17,7 @@ from dplab.core.timeline import Timeline
 from dplab.core.units import format_bytes, format_ms, format_number, plural
 from dplab.view.gantt import gantt
 
+_UNIT = re.compile(r"(?<=\d) (?=ms|[KMG]iB)")  # stays with its number
 _PAGE_STYLE = """
 :root { color-scheme: light dark; font: 14px system-ui, sans-serif; }
 body { max-width: 1100px; margin: 2em auto; padding: 0 1em; }
@@ -45,7 +47,11 @@ def show_comparison(comparison: Comparison) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+        return (
+            "<tr>"
+            + "".join(f"<{tag}>{_UNIT.sub(chr(160), html.escape(str(cell)))}</{tag}>" for cell in cells)
+            + "</tr>"
+        )
 
     return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 Sample = bytes | Tensor
 
+_KNOWN_TO_NUMPY = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
 _BATCH_TENSORS = 2
 _BATCH_ELEMENTS = 251
 _WEIGHT_TENSORS = 128
@@ -37,7 +38,9 @@ def sample_batch(batch: Any) -> list[Sample]:
         stride = tensor.numel() // _BATCH_ELEMENTS | 1
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
             continue
-        if tensor.is_cpu and tensor.dtype is not torch.bfloat16:  # a tenth of the cost of torch's operators
+        if (
+            tensor.is_cpu and type(tensor) is Tensor and tensor.dtype in _KNOWN_TO_NUMPY
+        ):  # a tenth of the cost of torch's operators
             samples.append(tensor.numpy(force=True).flat[::stride].tobytes())
         else:
             samples.append(tensor.detach().reshape(-1)[::stride].to("cpu", non_blocking=True, copy=True))

@@ -34,8 +34,11 @@ class Activations(torch.autograd.graph.saved_tensors_hooks):
         self.nbytes = 0
 
     def _pack(self, tensor: Tensor) -> Tensor:
-        if not isinstance(base_of(tensor), nn.Parameter):
-            self.nbytes += self._storages.add([tensor])
+        base = base_of(tensor)
+        if not isinstance(base, nn.Parameter):
+            added = self._storages.add([tensor])
+            # A batch may be a slice of a whole dataset, which backward does not keep alive.
+            self.nbytes += added if base.requires_grad or tensor.is_sparse else min(added, tensor.nbytes)
         return tensor.detach()
 
 

@@ -35,9 +35,13 @@ def _run(script, arguments, cwd):
     return result.stdout
 
 
+def privately(*command, cwd=None):
+    return _run('ip link set lo up && exec "$@"', command, cwd)
+
+
 def torchrun(*arguments, ranks=2, cwd=None):
-    script = f'ip link set lo up && exec {_TORCHRUN} --nproc-per-node={ranks} --master-addr=127.0.0.1 "$@"'
-    return _run(script, arguments, cwd)
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    return privately(*shlex.split(_TORCHRUN), *options, *arguments, cwd=cwd)
 
 
 def torchrun_on_two_hosts(*arguments, cwd=None):

@@ -24,6 +24,8 @@ class Point(NamedTuple):
 
 
 class Feed(Protocol):
+    waiting: str = ""  # what to say while there is no step
+
     def points(self) -> list[Point]:
         """The steps that can be revisited, oldest first."""
 
@@ -134,6 +136,7 @@ class FolderFeed(SavedFeed):
         super().__init__(None)
         self._recording = Recording(folder, keep=WINDOW)
         self._polled_at = -_POLL_S
+        self.waiting = f"Waiting for a recording's first step in {folder.resolve()}…"
 
     def poll(self, controls: Controls) -> list[float]:
         if (wait_s := self._polled_at + _POLL_S - time.monotonic()) > 0:

@@ -188,9 +188,7 @@ class Painter:
     def _paint_texts(self, request: Request) -> None:
         stream, shown = self._stream, self.shown
         self.tiles.value = self._tiles
-        status = (
-            stream.status if stream else self._forecasts.refusal or ("" if shown else "Waiting for the first step…")
-        )
+        status = stream.status if stream else self._forecasts.refusal or ("" if shown else self._feed.waiting)
         self.status.value = texts.paragraphs([self._controls.problem or status])
         self.notes.value = texts.finding(self._finding[2] if self._finding[0] == request else "") + texts.paragraphs(
             [
