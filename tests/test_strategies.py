@@ -197,6 +197,7 @@ def test_switching_strategy_leaks_nothing(lab):
             lab.run(models.small(), steps=1, **settings)
         counts.append(lab.call(held))
     assert counts[1] == counts[2]
+    assert lab.call(lambda *_: repr(nn.functional.linear)) == [repr(nn.functional.linear)] * 2
 
 
 def test_without_deepspeed_the_message_says_so(monkeypatch):

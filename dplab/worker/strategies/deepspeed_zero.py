@@ -14,6 +14,7 @@ from dplab.worker.strategies.base import Strategy
 
 # DeepSpeed's default is 5e8 elements, which it allocates whatever the model's size.
 _MOST_BUCKET_ELEMENTS = 50_000_000
+_TORCHS_LINEAR = nn.functional.linear
 
 
 def import_library(device: torch.device) -> Any:
@@ -79,6 +80,7 @@ class DeepSpeedZero(Strategy):
 
     def close(self) -> None:
         self.model.destroy()
+        nn.functional.linear = _TORCHS_LINEAR  # stage 3 puts its own in place for good, which would change later runs
 
     def weights(self) -> Iterable[Tensor]:
         return [getattr(parameter, "ds_tensor", parameter) for parameter in self.job.module.parameters()]
