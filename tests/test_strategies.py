@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 
 import msgspec
 import psutil
@@ -70,6 +71,7 @@ def test_collectives_agree_with_the_profiler(either, strategy):
             torch.dplab_test_profile = torch.profiler.profile(record_shapes=True)
             torch.dplab_test_profile.start()
         if index == 4:
+            time.sleep(0.1)  # gloo's thread closes its record after it has woken us
             torch.dplab_test_profile.stop()
         return models.regression_batch(rank, index)
 

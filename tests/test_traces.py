@@ -23,6 +23,7 @@ def profiled(folder, workload, *, marked=True, shapes=True, **options):
             for _ in range(4):
                 profile.step()
                 step()
+            time.sleep(0.05)  # gloo's thread closes its record after it has woken us
         profile.export_chrome_trace(str(folder / f"worker-{1 - rank}.json"))
 
     return train

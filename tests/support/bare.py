@@ -1,5 +1,7 @@
 """Stock DDP with nothing of dplab's around it, to run on a lab's ranks through `lab.call`."""
 
+import time
+
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -53,6 +55,7 @@ def profiled_collectives(workload, rank, device, **options):
         step()
     with torch.profiler.profile(record_shapes=True) as profile:
         step()
+        time.sleep(0.1)  # gloo's thread closes its record after it has woken us
     return gloo_events(profile)
 
 

@@ -30,6 +30,8 @@ class TorchDDP(Strategy):
         options: dict[str, Any] = settings.ddp_kwargs() | {"process_group": self.wire.group, "init_sync": False}
         if settings.bucket_cap_mb_list and not TAKES_CAP_LISTS:
             raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
+        if settings.bucket_cap_mb == 0:
+            options["bucket_cap_mb"] = 1e-9  # still no whole byte; torch 2.11 takes 0 for a missing value
         if "forward_sync_buffers" not in _ACCEPTED:  # its name before torch 2.13
             options["broadcast_buffers"] = options.pop("forward_sync_buffers", True)
         if settings.compile:
