@@ -3,6 +3,7 @@
 import random
 import time
 
+import msgspec
 import psutil
 import pytest
 import torch
@@ -40,6 +41,13 @@ def test_launches_and_overlap_cost_compute_time():
     assert step_ms(run, link=link(5, Contention(launch_ms=1)), bucket_cap_mb=0) == pytest.approx(165 + 9)
     slowing = Contention(launch_ms=0, lost_share=0.4)
     assert step_ms(run, link=link(5, slowing), bucket_cap_mb=0) == pytest.approx(165 + 9 * 2)
+
+
+def test_how_the_calibrated_link_queues_says_nothing_about_another():
+    calibrated, run = link(20, Contention(launch_ms=0, queued=((1, 2.0),))), one_rank([MB] * 10)
+    run = dplab.Timeline(msgspec.structs.replace(run.facts, calibration=calibrated), run.tables)
+    assert step_ms(run, bucket_cap_mb=0) == pytest.approx(70 + 20 + 9 * 40)
+    assert step_ms(run, bucket_cap_mb=0, link=link(20, None)) == pytest.approx(70 + 10 * 20)
 
 
 def test_accumulation_and_half_precision():

@@ -69,17 +69,15 @@ class Lab:
         """Train from fresh weights for `warmup + steps` optimizer steps, and report the last `steps`."""
         chosen = Settings().changed(**settings)
         parcel = pack_workload(workload)
-        with self._turn("lab.run took the workers") as turn:
-            self.last = None
-            turn.build(parcel, chosen)
-            collector = turn.collector(chosen)
-            try:
+        collector = None
+        try:
+            with self._turn("lab.run took the workers") as turn:
+                turn.build(parcel, chosen)
+                collector = turn.collector(chosen)
                 with tqdm(total=chosen.steps, unit="step", leave=False, disable=None, delay=2) as bar:
                     turn.train(collector, bar.update)
-            except BaseException:
-                self.last = collector.timeline()
-                raise
-        self.last = collector.timeline()
+        finally:  # after the turn, whose end takes in the last steps of an interrupted run
+            self.last = collector.timeline() if collector else None
         assert self.last
         return self.last
 

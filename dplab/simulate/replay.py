@@ -53,7 +53,9 @@ def replay(work_ms: Floats, nbytes: Floats, network: Network, kind: str = "all_r
         return Replay(work_ms, work_ms)
     contention = network.contention
     alone = network.times_ms(kind, nbytes)
-    queued = alone * (np.interp(nbytes, *np.array(contention.queued).T) if contention.queued else 1.0)
+    # The rest of a calibration carries over to other links; how collectives queue is the link's own.
+    own = network.link and network.link.contention
+    queued = alone * (np.interp(nbytes, *np.array(own.queued).T) if own and own.queued else 1.0)
     sent_mib = nbytes * bus_factor(kind, network.world_size) / MIB
     lost = contention.lost_ms_per_mib * sent_mib + contention.lost_share * alone
     stretches = (np.diff(work_ms, prepend=0.0) + np.sign(np.arange(len(work_ms))) * network.launch_ms).tolist()
