@@ -12,6 +12,8 @@ from dplab.worker.clocks import CudaClock
 from dplab.worker.lanes import NcclLane
 from dplab.worker.probe import Probe
 
+DEVICE = torch.device("cuda", 0)
+
 
 @pytest.fixture
 def gpu(monkeypatch):
@@ -21,8 +23,8 @@ def gpu(monkeypatch):
 
 
 def make_probe():
-    clock = CudaClock()
-    return Probe(clock, NcclLane(clock, torch.device("cuda", 0)), Board().row(0))
+    clock = CudaClock(DEVICE)
+    return Probe(clock, NcclLane(clock, DEVICE), Board().row(0))
 
 
 def enqueue_step(gpu, probe, number):
@@ -98,6 +100,29 @@ def test_only_the_compute_streams_wait_counts_as_blocked(gpu):
     assert times(stamps, "blocked") == [(3, 12)]
 
 
+def test_a_host_that_waits_under_a_side_stream_starves_compute(gpu):
+    probe = make_probe()
+    probe.begin_step(0)
+    probe.enter("forward")
+    probe.count(torch.zeros(()), 1)
+    gpu.kernel(3)
+    with gpu.stream(gpu.Stream()), probe.blocking(host=True):
+        gpu.passed_ms = 10
+    probe.end_step(0)
+    (stamps,) = probe.finished_steps(wait=True)
+    assert times(stamps, "blocked") == [(3, 10)]
+
+
+def test_a_collective_that_outlives_its_step_is_waited_for(gpu):
+    probe, logged = make_probe(), torch.zeros(1)
+    probe.begin_step(0)
+    probe.enter("optimizer")
+    probe.collective("all_reduce", [logged], 4, partial(gpu.all_reduce, logged, 50))
+    probe.end_step(0)
+    assert list(probe.finished_steps()) == []
+    assert len(list(probe.finished_steps(wait=True))) == 1
+
+
 def test_the_model_catches_a_future_without_devices(gpu, monkeypatch):
     monkeypatch.setattr(torch.futures, "Future", lambda devices: gpu.Future())
     with pytest.raises(Race):
@@ -112,7 +137,7 @@ def test_the_model_catches_a_lane_that_does_not_wait_for_the_bucket(gpu):
 
 
 def test_the_model_catches_an_unfinished_read(gpu):
-    clock = CudaClock()
+    clock = CudaClock(DEVICE)
     gpu.kernel(5)
     with pytest.raises(Race):
         clock.read(clock.mark())

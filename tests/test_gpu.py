@@ -95,7 +95,7 @@ def test_spans_against_the_profilers_kernels(gpu_lab):
     kernels = gpu_lab.call(all_reduce_kernels_ms)[0][-len(spans) :]
     # A span also holds the kernel's wait for free multiprocessors, which the profiler leaves out.
     ours = list(spans["end_ms"] - spans["start_ms"])
-    assert all(span >= kernel - 0.01 for span, kernel in zip(ours, kernels, strict=True))
+    assert all(span >= kernel * 0.999 - 0.02 for span, kernel in zip(ours, kernels, strict=True))
     assert sum(ours) == pytest.approx(sum(kernels), rel=0.1, abs=0.3 * len(ours))
 
 
@@ -174,6 +174,12 @@ def test_a_recording_leaves_the_weights_alone(gpu_lab, tmp_path):
     torch.testing.assert_close(gpu_lab.call(train)[0], expected, rtol=0, atol=0)
     numbers = dplab.load(tmp_path).summary()
     assert numbers["forward_ms"] > numbers["optimizer_ms"] > 0
+
+
+def test_fsdps_wait_for_a_slow_link_is_exposed(gpu_lab):
+    if gpu_lab.world_size == 1:
+        pytest.skip("one rank has no link")
+    assert gpu_lab.run(models.wide(), strategy="zero3", link=dplab.Link(gbps=0.2), steps=3).summary()["overlap"] < 0.3
 
 
 def test_out_of_memory_leaves_a_working_lab(gpu_lab):

@@ -11,6 +11,7 @@ from support import models
 from support.timelines import one_rank
 
 import dplab
+from dplab import workloads
 from dplab.core.link import Contention
 from dplab.core.significance import paired_gain, student_t
 from dplab.core.tables import COLLECTIVES
@@ -145,6 +146,12 @@ def test_a_7b_model_is_estimated_without_weights():
     assert parameters == 6_738_415_616
     assert run.summary()["step_ms"] == pytest.approx(6 * parameters * 2048 / 400e9, rel=0.1)
     assert run.summary()["backward_ms"] > 2 * run.summary()["forward_ms"]
+
+
+def test_estimated_activations_are_the_measured_ones(lab1):
+    workload = workloads.create("gpt-tiny")
+    estimated, measured = dplab.estimate(workload, step_ms=100), lab1.run(workload, steps=1)
+    assert estimated.memory.loc[0].to_dict() == pytest.approx(measured.memory.loc[0].to_dict(), rel=0.02)
 
 
 def test_the_tuner_finds_a_large_gain_and_names_a_tail(lab):

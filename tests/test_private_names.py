@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
         (DistributedDataParallel, "_remove_autograd_hooks _build_params_for_reducer _get_ddp_logging_data"),
         (torch.Tensor, "_values _indices _base"),
         (torch.UntypedStorage, "_cdata"),
+        (torch.ops.aten, "_scaled_dot_product_efficient_attention"),
         (torch._C, "_current_graph_task_id"),
         (DTensor, "_local_tensor"),
         (torch.compile(torch.nn.ReLU()), "_orig_mod"),

@@ -217,6 +217,7 @@ def test_a_comparison(lab):
     assert list(table.index) == ["naive", "bucketed, cap 1 MiB", "zero3"]
     assert table["sent_bytes"].iloc[2] == 1.5 * table["sent_bytes"].iloc[0]
     assert table["memory_bytes"].is_monotonic_decreasing
+    assert "4.51 MiB" in repr(comparison)
     assert len(dplab.memory_chart(*comparison).layout.yaxis.tickvals) == 6
 
 

@@ -94,6 +94,10 @@ def test_batches_of_any_shape_reach_the_device():
     batch = {"pair": Pair(torch.ones(1), [torch.ones(1), "text"]), "count": 3}
     moved = to_device(batch, torch.device("meta"))
     assert moved["pair"].left.is_meta and moved["pair"].right[0].is_meta
+    from transformers import BatchEncoding
+
+    encoded = BatchEncoding({"input_ids": torch.ones(1)})
+    assert to_device(encoded, torch.device("meta")).input_ids.is_meta and encoded.input_ids.is_cpu
     assert (moved["pair"].right[1], moved["count"]) == ("text", 3)
 
 

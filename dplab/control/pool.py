@@ -49,8 +49,11 @@ class Pool:
 
     def _grow(self, size: int) -> None:
         shared = (self._board.file.fileno(), self._store.fileno())
+        variables = {"OMP_NUM_THREADS": str(placement.threads_each(size))}
+        if self._wanted.device == "cpu":
+            variables["CUDA_VISIBLE_DEVICES"] = ""  # parts of torch use any GPU that they see
         for rank in range(len(self.workers), size):
-            self.workers.append(WorkerProcess(rank, self._events, shared, placement.threads_each(size)))
+            self.workers.append(WorkerProcess(rank, self._events, shared, variables))
 
     def connect(self, listen: Listener, *, progress: bool) -> Hardware:
         """Wait until every rank has imported torch and joined the process group."""

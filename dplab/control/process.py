@@ -39,7 +39,7 @@ Events = queue.SimpleQueue[tuple[int, object]]
 class WorkerProcess:
     """Threads do all reading and writing, so that neither an interrupt nor a stuck rank can tear a message."""
 
-    def __init__(self, rank: int, events: Events, shared_fds: tuple[int, int], threads: int) -> None:
+    def __init__(self, rank: int, events: Events, shared_fds: tuple[int, int], variables: dict[str, str]) -> None:
         self.rank = rank
         self._events = events
         self._pipe, far_end = Pipe()
@@ -51,7 +51,7 @@ class WorkerProcess:
         self._lifeline = os.fdopen(held, "wb", buffering=0)
         fds = (far_end.fileno(), quiet_end.fileno(), self._stack.fileno(), *shared_fds)
         environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
-        environment |= _LOOPBACK_ONLY | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment |= _LOOPBACK_ONLY | variables | {"PYTHONPATH": os.pathsep.join(sys.path)}
         # A session of its own, because a kernel interrupt signals the kernel's whole process group.
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-m", "dplab.worker", *map(str, fds)],

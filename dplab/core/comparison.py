@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dplab.core.timeline import Timeline
+from dplab.core.units import format_bytes, format_ms
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,8 +33,19 @@ class Comparison:
         ]
         return pd.DataFrame(rows, index=[run.settings.describe() for run in self.runs])
 
+    def printed_table(self) -> "pd.DataFrame":
+        formats = {
+            "step_ms": format_ms,
+            "exposed_ms": format_ms,
+            "sent_bytes": format_bytes,
+            "memory_bytes": format_bytes,
+        }
+        table = self.table
+        printed = table.assign(**{name: table[name].map(write, na_action="ignore") for name, write in formats.items()})
+        return printed.fillna("").set_axis(["step", "exposed", "sent by a rank", "memory of a rank", "source"], axis=1)
+
     def __repr__(self) -> str:
-        return self.table.round(1).to_string()
+        return self.printed_table().to_string()
 
     def _ipython_display_(self) -> None:
         from dplab.view.report import show_comparison

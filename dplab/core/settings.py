@@ -76,6 +76,11 @@ class Settings:
             raise ValueError("torch.compile cannot cut its graph for a cap below 1 MiB; pass a larger one.")
         if self.gradient_dtype and self.powersgd_rank:
             raise ValueError("DDP takes one communication hook; pass gradient_dtype or powersgd_rank, not both.")
+        if self.powersgd_rank and (self.find_unused_parameters or self.static_graph):
+            raise ValueError(
+                "DDP's all-reduce of unused parameters would race with PowerSGD's; "
+                "leave out powersgd_rank, or find_unused_parameters and static_graph."
+            )
         if self.sync_batch_norm and (self.powersgd_rank or self.all_reduce != "backend"):
             raise ValueError(
                 "sync_batch_norm's collectives would race with those of PowerSGD, the ring or the tree; leave one out."

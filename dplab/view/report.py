@@ -14,7 +14,7 @@ from dplab.analysis.diagnosis import diagnose
 from dplab.core.atomic import write_atomically
 from dplab.core.comparison import Comparison
 from dplab.core.timeline import Timeline
-from dplab.core.units import format_bytes, format_ms, format_number, plural
+from dplab.core.units import format_bytes, format_number, plural
 from dplab.view.gantt import gantt
 
 _UNIT = re.compile(r"(?<=\d) (?=ms|[KMG]iB)")  # stays with its number
@@ -30,19 +30,9 @@ def mime_bundle(figure: go.Figure, shown: object) -> dict[str, Any]:
 
 
 def show_comparison(comparison: Comparison) -> None:
-    rows = [
-        (
-            name,
-            format_ms(step),
-            format_ms(exposed),
-            format_bytes(sent),
-            format_bytes(memory) if memory == memory and memory else "",
-            source,
-        )
-        for name, step, exposed, sent, memory, source in comparison.table.itertuples()
-    ]
+    printed = comparison.printed_table()
     display(mime_bundle(gantt(*comparison), comparison), raw=True)
-    display(HTML(table(("", "step", "exposed", "sent by the busiest rank", "memory of the fullest", "source"), rows)))
+    display(HTML(table(["", *printed.columns], printed.itertuples())))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -1,6 +1,8 @@
 """A rank's micro-batches, on its device."""
 
+import copy
 import itertools
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -67,10 +69,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if device.type == "cuda" and batch.is_cpu and not batch.is_sparse:
             batch = batch.pin_memory()  # a copy from pageable memory would wait for the GPU
         return batch.to(device, non_blocking=device.type == "cuda")
-    if hasattr(batch, "to"):  # Hugging Face's BatchEncoding, PackedSequence and the like
-        return batch.to(device)
     if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
+        moved = {key: to_device(value, device) for key, value in batch.items()}
+        if isinstance(batch, UserDict):  # such as Hugging Face's BatchEncoding, whose own `to` waits for the GPU
+            (batch := copy.copy(batch)).data = moved
+            return batch
+        return moved
+    if hasattr(batch, "to"):  # PackedSequence, a graph and the like
+        return batch.to(device)
     if isinstance(batch, tuple | list):
         items = [to_device(item, device) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)

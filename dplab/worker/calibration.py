@@ -9,7 +9,7 @@ import torch.distributed as dist
 from dplab.core.link import Contention, Curve, bus_factor
 from dplab.core.units import MIB
 from dplab.worker.clocks import Mark
-from dplab.worker.lanes import Collective, Future
+from dplab.worker.lanes import Collective, Future, NcclLane
 from dplab.worker.seat import Seat
 
 _SMALLEST = 256
@@ -57,6 +57,8 @@ class _Bench:
 
     def queue_ms(self, tensors: list[torch.Tensor]) -> float:
         """From the last rank joining the first collective until all are done."""
+        if isinstance(self.seat.lane, NcclLane):
+            self.compute(2)  # so that the host is ahead of the GPU, and its launches are not timed
         launched = [self.launch(tensor) for tensor in tensors]
         for _, future in launched:
             future.wait()

@@ -25,6 +25,10 @@ class HostClock:
     def mark(self) -> Mark:
         return time.perf_counter()
 
+    def mark_on_compute(self) -> Mark:
+        """On the compute stream, whichever stream is current."""
+        return self.mark()
+
     def passed(self, mark: Mark) -> bool:
         return True
 
@@ -61,21 +65,28 @@ class CudaClock(HostClock):
     with distance. So every event is read against a recent anchor whose host time is known.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._free: list[Any] = []
-        self._compute_stream = torch.cuda.current_stream()
+        self._compute_stream = torch.cuda.current_stream(device)
         # Nothing else runs on this stream, so an anchor does not wait for the step's kernels.
-        self._idle_stream = torch.cuda.Stream(priority=-1)
+        self._idle_stream = torch.cuda.Stream(device, priority=-1)
         self._anchor = self._best_anchor()
         self._aligned_at = time.perf_counter()
         self.error_s = self._anchor.error_s
 
     def mark(self) -> Mark:
+        return self._record(torch.cuda.current_stream(self._device))
+
+    def mark_on_compute(self) -> Mark:
+        return self._record(self._compute_stream)
+
+    def _record(self, stream: Any) -> Mark:
         try:
             event = self._free.pop()
         except IndexError:
             event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(stream)
         return event
 
     def passed(self, mark: Mark) -> bool:
@@ -106,7 +117,7 @@ class CudaClock(HostClock):
             self._anchor, self.error_s = fresh, fresh.error_s
 
     def on_compute_stream(self) -> bool:
-        return bool(torch.cuda.current_stream() == self._compute_stream)
+        return bool(torch.cuda.current_stream(self._device) == self._compute_stream)
 
     @contextmanager
     def watching_waits(self, around: Around) -> Iterator[None]:

@@ -24,6 +24,7 @@ class EmulatedLane:
 
     def __init__(self, seat: Seat, link: Link) -> None:
         self._real = seat.lane
+        self.holds_the_host = seat.lane.holds_the_host
         self._link = link
         self._clock = seat.clock
         self._device = seat.device
@@ -47,7 +48,8 @@ class EmulatedLane:
 
     def _serve(self) -> None:
         if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+            # Waiting for a future makes the current stream wait too, and that must not be compute's.
+            torch.cuda.set_stream(torch.cuda.Stream(self._device))
         while hold := self._held.get():
             hold()
             del hold  # or the last bucket would stay allocated

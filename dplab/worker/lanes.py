@@ -12,12 +12,8 @@ Launch = Callable[[], Any]  # starts the real collective and returns its Work
 Future = torch.futures.Future[Any]
 
 
-# gloo's works for these have no future, and finish only when someone waits for them.
-_FINISHED_BY_WAITING = ("reduce_scatter", "send", "recv")
-
-
 class Collective:
-    __slots__ = ("bucket", "end", "full", "held_the_host", "kind", "nbytes", "overrun_s", "phase", "ready", "start")
+    __slots__ = ("bucket", "end", "full", "kind", "nbytes", "overrun_s", "phase", "ready", "start")
 
     def __init__(self, kind: str, phase: int, nbytes: int, bucket: int, full: Mark, ready: Mark) -> None:
         self.kind = kind
@@ -26,7 +22,6 @@ class Collective:
         self.bucket = bucket  # -1 if it carries none
         self.full = full  # when its bucket was, if this is the bucket's first collective
         self.ready = ready
-        self.held_the_host = False
         self.start: Mark = None
         self.end: Mark = None
         self.overrun_s = 0.0
@@ -54,6 +49,8 @@ def promise(device: torch.device) -> tuple[Callable[[Callable[[], Any]], None], 
 
 
 class Lane(Protocol):
+    holds_the_host: tuple[str, ...]  # the kinds that `run` waits for
+
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
         """Launch it; its `end` is set by the time the future is complete."""
 
@@ -65,13 +62,16 @@ class GlooLane:
     Its start is not visible from here; `core.stamps` derives it from the order in which gloo works.
     """
 
+    # gloo's works for these have no future, and finish only when someone waits for them.
+    holds_the_host: tuple[str, ...] = ("reduce_scatter", "send", "recv")
+
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
         work = launch()
-        if collective.kind not in _FINISHED_BY_WAITING:
+        if collective.kind not in self.holds_the_host:
             return work.get_future().then(collective.finish)
         if work is not None:
             work.wait()
-        collective.end, collective.held_the_host = time.perf_counter(), True
+        collective.end = time.perf_counter()
         future: Future = torch.futures.Future()
         future.set_result(tensors)
         return future
@@ -84,10 +84,12 @@ class NcclLane:
     for NCCL's. Neither blocks the host.
     """
 
+    holds_the_host: tuple[str, ...] = ()
+
     def __init__(self, clock: HostClock, device: torch.device) -> None:
         self._clock = clock
         self._device = device
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream(device)
 
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
         self._stream.wait_event(collective.ready)

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -161,12 +161,11 @@ class Probe:
         collective = Collective(kind, len(step.phases) - 1, nbytes, bucket, full, ready)
         step.collectives.append(collective)
         self._row.launch()
-        future = self.lane.run(collective, tensors, launch)
+        with self.blocking(host=True) if kind in self.lane.holds_the_host else nullcontext():
+            future = self.lane.run(collective, tensors, launch)
         if carried:
             future.wait()
-        elif collective.held_the_host:
-            step.blocked.append((ready, self.clock.mark()))
-        return TimedWork(future, self)
+        return TimedWork(future, self, launch)
 
     def reducer_bucket(self, tensors: list[Tensor], nbytes: int, launch: Launch) -> dist.Work:
         """A bucket of DDP's own reducer, which only takes the future. This is most of the instrument's cost.
@@ -185,14 +184,14 @@ class Probe:
         return work
 
     @contextmanager
-    def blocking(self) -> Iterator[None]:
-        """Around a wait for a collective. Only where compute itself waits is the rank blocked."""
-        if not self.in_step or self._errand.ticket or not self.clock.on_compute_stream():
+    def blocking(self, *, host: bool = False) -> Iterator[None]:
+        """Around a wait for a collective. A rank is blocked if its compute stream waits, or the `host` behind it."""
+        if not self.in_step or self._errand.ticket or not (host or self.clock.on_compute_stream()):
             yield
             return
-        before = self.clock.mark()
+        before = self.clock.mark_on_compute()
         yield
-        self._step.blocked.append((before, self.clock.mark()))
+        self._step.blocked.append((before, self.clock.mark_on_compute()))
 
     @contextmanager
     def marking_gradients(self, parameters: Sequence[Tensor]) -> Iterator[None]:
@@ -212,10 +211,18 @@ class Probe:
                 hook.remove()
 
     def finished_steps(self, *, wait: bool = False) -> Iterator[Stamps]:
-        if wait and self._unread:
-            self.clock.wait(self._unread[-1].phases[-1][1])
         self.clock.align()
-        while self._unread and self.clock.passed(self._unread[0].phases[-1][1]):
+        while self._unread:
+            step = self._unread[0]
+            # A loop of the user's may leave a collective running past the end of its step.
+            ends = [
+                step.phases[-1][1],
+                *(own.end for own in step.collectives if own.bucket < 0 and own.end is not None),
+            ]
+            for end in ends if wait else ():
+                self.clock.wait(end)
+            if not all(map(self.clock.passed, ends)):
+                return
             yield self._read(self._unread.popleft())
 
     def _read(self, step: _Step) -> Stamps:
@@ -261,10 +268,12 @@ class Probe:
 
 
 class TimedWork(dist.Work):
-    def __init__(self, future: Future, probe: Probe) -> None:
+    def __init__(self, future: Future, probe: Probe, launch: Launch | None = None) -> None:
         super().__init__()
         self._future = future
         self._probe = probe
+        # It holds the inputs. NCCL let go of them when the lane waited, which is before its caller has.
+        self._launch = launch
 
     def get_future(self) -> Future:
         return self._future
@@ -273,6 +282,7 @@ class TimedWork(dist.Work):
         return self._future.done()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        with self._probe.blocking():
+        with self._probe.blocking(host=not self._future.done()):
             self._future.wait()
+        self._launch = None
         return True

@@ -20,9 +20,8 @@ _NEVER = timedelta(days=14)
 class Instruments:
     def __init__(self, device: torch.device, backend: str) -> None:
         self.device = device
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):  # -1: none
-            self.clock = CudaClock() if device.type == "cuda" else HostClock()
-            self.lane: Lane = NcclLane(self.clock, device) if backend == "nccl" else GlooLane()
+        self.clock = CudaClock(device) if device.type == "cuda" else HostClock()
+        self.lane: Lane = NcclLane(self.clock, device) if backend == "nccl" else GlooLane()
         self.memory = PeakMemory(device)
 
 

@@ -1,11 +1,13 @@
 """Every use of a private name of torch. tests/test_private_names.py fails when one of them changes."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 # ProcessGroup's methods before torch 2.13, and their present names.
 OLDER_GROUP_METHODS = {
@@ -109,9 +111,25 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def shapes_only() -> AbstractContextManager[Any]:
+class _FusedAttention(TorchFunctionMode):
+    """On shapes alone torch would keep each score matrix for backward; a GPU's fused kernel keeps none."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.scaled_dot_product_attention and len(args) >= 3 and args[0].dim() == 4:
+            query, *shared = args[:3]
+            heads = query.shape[1]
+            key, value = (
+                own if own.shape[1] == heads else own.repeat_interleave(heads // own.shape[1], 1) for own in shared
+            )
+            return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
     """Libraries skip their checks of values on fake tensors, and not on plain meta tensors."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    with FakeTensorMode(allow_non_fake_inputs=True), _FusedAttention():
+        yield
 
 
 class _LoggerWithoutStatistics:

@@ -23,7 +23,7 @@ class Gpu:
         self.nccl = self.Stream()
         self._last_use = {}
 
-    def Stream(self, priority=0):
+    def Stream(self, device=None, priority=0):
         stream = types.SimpleNamespace(free_ms=0.0, after=frozenset(), identity=object())
 
         def wait_event(event):
@@ -40,7 +40,7 @@ class Gpu:
         finally:
             self.current = outer
 
-    def current_stream(self):
+    def current_stream(self, device=None):
         return self.current
 
     def Event(self, enable_timing=False):
@@ -88,7 +88,7 @@ class Gpu:
         return types.SimpleNamespace(wait=lambda: self.current.wait_event(done))
 
     def Future(self, devices=None):
-        future = types.SimpleNamespace()
+        future = types.SimpleNamespace(done=lambda: True)  # on the host, as soon as it is enqueued
 
         def set_result(value):
             done = self._here()

@@ -27,6 +27,9 @@ class Strategy:
         sparse = [parameter.name for parameter in job.description.parameters if parameter.sparse]
         if sparse and not self.takes_sparse_gradients:
             raise Refusal(f"{sparse[0]} has sparse gradients, which {settings.strategy} cannot reduce; use 'ddp'.")
+        in_background = settings.powersgd_rank or settings.all_reduce != "backend"
+        if in_background and any(isinstance(module, nn.SyncBatchNorm) for module in job.module.modules()):
+            raise Refusal("The model's SyncBatchNorm would race with PowerSGD, the ring or the tree; leave one out.")
         self.job, self.wire, self.settings = job, wire, settings
         self.parameters: Sequence[Tensor] = job.parameters
         self.syncing = True
