@@ -2,6 +2,7 @@
 
 import _thread
 import random
+import signal
 import statistics
 import tempfile
 import threading
@@ -26,6 +27,7 @@ def seconds(what, times, target):
 
 
 def run():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     choices = random.Random(2026)
     wrong, orphans, raised_s, hung_s, interrupted_s = [], 0, [], [], []
     with tempfile.TemporaryDirectory() as folder, dplab.Lab(2) as lab:
