@@ -15,6 +15,7 @@ from dplab.view.board.controls import Controls
 from dplab.view.gantt import Panel
 
 _POLL_S = 1.0
+_FEWEST_STEPS = 5
 
 
 class Point(NamedTuple):
@@ -158,4 +159,6 @@ def medians_by_request(points: list[Point], latest: int) -> dict[Request, float]
     for _, run in itertools.groupby(points, lambda point: id(point.request)):  # hashing each would be slow
         own = list(run)
         times[own[0].request] += [point.step_ms for point in own]
-    return {request: statistics.median(own[-latest:]) for request, own in times.items()}
+    # A cap that a drag only passed through has a step or two, and the browser was busy during them.
+    enough = min(_FEWEST_STEPS, latest)
+    return {request: statistics.median(own[-latest:]) for request, own in times.items() if len(own) >= enough}
