@@ -24,10 +24,11 @@ def gpu(monkeypatch):
 
 def make_probe():
     clock = CudaClock(DEVICE)
+    clock.read_every_s = 0
     return Probe(clock, NcclLane(clock, DEVICE), Board().row(0))
 
 
-def enqueue_step(gpu, probe, number):
+def enqueue_step(gpu, probe, number, by_ddp=False):
     """Forward 10 ms, three buckets 5 ms apart that take 8 ms each, copy-out 3 x 1 ms, optimizer 2 ms."""
     buckets = [torch.zeros(4) for _ in range(3)]
     probe.begin_step(number)
@@ -39,7 +40,8 @@ def enqueue_step(gpu, probe, number):
     for bucket in buckets:
         gpu.kernel(5, bucket)
         launch = partial(gpu.all_reduce, bucket, 8)
-        futures.append(probe.collective("all_reduce", [bucket], 16, launch, gradients=True).get_future())
+        send = probe.reducer_bucket if by_ddp else partial(probe.collective, "all_reduce", gradients=True)
+        futures.append(send([bucket], 16, launch).get_future())
     for bucket, future in zip(buckets, futures, strict=True):
         future.wait()
         gpu.kernel(1, bucket)
@@ -54,9 +56,10 @@ def times(stamps, kind):
     return [(round(span.start_ms, 3), round(span.end_ms, 3)) for span in spans if span.kind == kind]
 
 
-def test_spans_are_the_devices_times(gpu):
+@pytest.mark.parametrize("by_ddp", [False, True])
+def test_spans_are_the_devices_times(gpu, by_ddp):
     probe = make_probe()
-    enqueue_step(gpu, probe, 0)
+    enqueue_step(gpu, probe, 0, by_ddp)
     (stamps,) = probe.finished_steps(wait=True)
     assert times(stamps, "backward") == [(10, 25)]
     assert times(stamps, "queued") == [(15, 15), (20, 23), (25, 31)]

@@ -38,8 +38,9 @@ def needs_own_gpu(lab):
 
 def spinning(cycles=SPIN_CYCLES):
     def loss(model, batch):
+        error = models.mse(model, batch)
         torch.cuda._sleep(cycles)
-        return models.mse(model, batch)
+        return error
 
     return models.wide(loss=loss)
 
@@ -146,6 +147,10 @@ def test_the_emulated_link_and_calibration(gpu_lab):
 def test_each_strategy_equals_one_process(gpu_lab, settings):
     if settings["strategy"].startswith("deepspeed") and not find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
+    if settings["strategy"] == "deepspeed-3" and gpu_lab.backend == "gloo":
+        with pytest.raises(ValueError, match="wrong weights"):
+            gpu_lab.run(models.tied(), **settings)
+        return
     run = gpu_lab.run(models.tied(), steps=3, warmup=2, accumulate=2, max_grad_norm=0.05, **settings)
     expected, _ = models.train_alone(models.tied(), gpu_lab.world_size, 5, 2, 0.05)
     torch.testing.assert_close(gpu_lab.state_dict(), expected, rtol=1e-3, atol=1e-4)

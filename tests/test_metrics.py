@@ -48,6 +48,6 @@ def test_no_communication_gives_numbers_and_not_nan():
 
 def test_gloo_starts_a_collective_when_one_of_its_two_threads_is_free():
     launched = [("all_reduce", 0, 4, 0, ready, ready, None, end) for ready, end in [(0, 9), (1, 4), (2, 6), (3, 12)]]
-    stamps = Stamps(0, [("backward", 0.0), ("report", 13.0)], launched, [], None, 0, 1, 0, False, 0, 0)
+    stamps = Stamps(0, [("backward", 0.0), ("report", 13.0)], launched, [], None, 0, 1, 0, False, 0, 0, at_once=2)
     spans = to_rank_step(0, stamps, 0.0).spans
     assert [span.start_ms / 1e3 for span in spans if span.kind == "all_reduce"] == [0, 1, 4, 6]

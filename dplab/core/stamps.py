@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from dplab.core.tables import RankStep, Span
 
-GLOO_THREADS = 2
-
 
 class Stamps(NamedTuple):
     """Times are seconds on the host's monotonic clock."""
@@ -29,6 +27,7 @@ class Stamps(NamedTuple):
     provisional: bool  # DDP had not yet rebuilt its buckets
     overrun_s: float  # how much longer the real backend took than the emulated link allows
     clock_error_s: float
+    at_once: int  # how many collectives the backend runs side by side
     batch_hash: int = 0
     weights_hash: int = 0
     norms: tuple[float, ...] = ()  # squared: of this rank's gradient, and of the average
@@ -52,8 +51,8 @@ def to_rank_step(rank: int, stamps: Stamps, origin_s: float) -> RankStep:
     spans = []
     last_full: dict[int, float] = {}
     last_end: dict[int, float] = {}
-    # gloo hands collectives, in order, to the first of its threads that is free.
-    threads_free = [-math.inf] * GLOO_THREADS
+    # NCCL runs collectives in order, and gloo hands them in order to the first of its threads that is free.
+    threads_free = [-math.inf] * stamps.at_once
     # A loop's own collectives before forward may be left out on one rank, with its evaluation; so count from forward.
     leading = sum(stamps.phases[phase][0] == "data" and phase <= 1 for _, phase, *_ in stamps.collectives)
     for position, (kind, phase, nbytes, bucket, full, ready, start, end) in enumerate(stamps.collectives):

@@ -62,8 +62,7 @@ class _Bench:
         launched = [self.launch(tensor) for tensor in tensors]
         for _, future in launched:
             future.wait()
-        first = launched[0][0]
-        joined, *ends = self.latest([first.start or first.ready, *(collective.end for collective, _ in launched)])
+        joined, *ends = self.latest([launched[0][0].ready, *(collective.end for collective, _ in launched)])
         return max(ends) - joined
 
     def beside_compute_ms(self, tensors: list[torch.Tensor], products: int, *, send: bool) -> tuple[float, float]:

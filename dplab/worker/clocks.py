@@ -21,13 +21,12 @@ class HostClock:
     """The monotonic clock, which all processes of one host share."""
 
     error_s = 0.0
+    read_every_s = 0.0
+    compute_stream: Any = None
 
-    def mark(self) -> Mark:
+    def mark(self, stream: Any = None) -> Mark:
+        """By default on the current stream."""
         return time.perf_counter()
-
-    def mark_on_compute(self) -> Mark:
-        """On the compute stream, whichever stream is current."""
-        return self.mark()
 
     def passed(self, mark: Mark) -> bool:
         return True
@@ -65,28 +64,25 @@ class CudaClock(HostClock):
     with distance. So every event is read against a recent anchor whose host time is known.
     """
 
+    # A GPU's step may be as short as its launches, and reading several at once costs the host far less.
+    read_every_s = 0.1
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._free: list[Any] = []
-        self._compute_stream = torch.cuda.current_stream(device)
+        self.compute_stream = torch.cuda.current_stream(device)
         # Nothing else runs on this stream, so an anchor does not wait for the step's kernels.
         self._idle_stream = torch.cuda.Stream(device, priority=-1)
         self._anchor = self._best_anchor()
         self._aligned_at = time.perf_counter()
         self.error_s = self._anchor.error_s
 
-    def mark(self) -> Mark:
-        return self._record(torch.cuda.current_stream(self._device))
-
-    def mark_on_compute(self) -> Mark:
-        return self._record(self._compute_stream)
-
-    def _record(self, stream: Any) -> Mark:
+    def mark(self, stream: Any = None) -> Mark:
         try:
             event = self._free.pop()
         except IndexError:
-            event = torch.cuda.Event(enable_timing=True)
-        event.record(stream)
+            event = torch.Event(self._device, enable_timing=True)  # a third of torch.cuda.Event's cost
+        event.record(stream or torch.accelerator.current_stream(self._device.index))
         return event
 
     def passed(self, mark: Mark) -> bool:
@@ -117,14 +113,14 @@ class CudaClock(HostClock):
             self._anchor, self.error_s = fresh, fresh.error_s
 
     def on_compute_stream(self) -> bool:
-        return bool(torch.cuda.current_stream(self._device) == self._compute_stream)
+        return bool(torch.cuda.current_stream(self._device) == self.compute_stream)
 
     @contextmanager
     def watching_waits(self, around: Around) -> Iterator[None]:
         wait_event = torch.cuda.Stream.wait_event  # wait_stream calls it too
 
         def watched(stream: Any, event: Any) -> None:
-            with around() if stream == self._compute_stream else nullcontext():
+            with around() if stream == self.compute_stream else nullcontext():
                 wait_event(stream, event)
 
         torch.cuda.Stream.wait_event = watched  # type: ignore[method-assign, assignment]
@@ -138,7 +134,7 @@ class CudaClock(HostClock):
         return min(filter(None, tries), key=lambda anchor: anchor.error_s)
 
     def _try_anchor(self, patience_s: float) -> _Anchor | None:
-        event = torch.cuda.Event(enable_timing=True)
+        event = torch.Event(self._device, enable_timing=True)
         before = time.perf_counter()
         event.record(self._idle_stream)
         while not event.query():

@@ -25,6 +25,7 @@ class EmulatedLane:
     def __init__(self, seat: Seat, link: Link) -> None:
         self._real = seat.lane
         self.holds_the_host = seat.lane.holds_the_host
+        self.at_once = 1
         self._link = link
         self._clock = seat.clock
         self._device = seat.device
@@ -41,6 +42,9 @@ class EmulatedLane:
         fulfil, held = promise(self._device)
         self._held.put(partial(fulfil, partial(self._hold, collective, self._real.run(collective, tensors, launch))))
         return held
+
+    def watch(self, collective: Collective, launch: Launch, *, last: bool) -> None:
+        """The backend's own Work would finish too early."""
 
     def close(self) -> None:
         self._held.put(None)
@@ -71,7 +75,7 @@ class EmulatedLane:
             time.sleep(min(remaining, _PULSE_S))
             self._row.pulse()
 
-        clock.release([mark for mark in (collective.start, collective.end) if mark is not None])
+        clock.release([collective.end])
         collective.start = max(ready, self._last_end)
         collective.end = self._last_end = max(self._link_free, real_end, self._last_end)
         collective.overrun_s = collective.end - max(collective.start, last_join) - takes_s

@@ -1,11 +1,13 @@
 """A workload made real on one rank."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
+from dplab import workloads
 from dplab.core.errors import Refusal
 from dplab.core.settings import Settings
 from dplab.core.workload import Workload
@@ -20,12 +22,15 @@ if TYPE_CHECKING:
 class Job:
     """The model, optimizer and data. They outlive a change of bucket size."""
 
-    def __init__(self, workload: Workload, settings: Settings, device: torch.device) -> None:
+    def __init__(self, workload: Workload | str, settings: Settings, device: torch.device) -> None:
         rank, world_size = dist.get_rank(), dist.get_world_size()
-        self.workload = workload
+        # The built-in factories can build on a GPU, which is far quicker.
+        place = device if isinstance(workload, str) else nullcontext()
+        self.workload = workload = workloads.create(workload, device.type) if isinstance(workload, str) else workload
         self.device = device
         seed_everything(settings.seed)
-        self.module = build_module(workload).to(device)
+        with place:
+            self.module = build_module(workload).to(device)
         if settings.sync_batch_norm:
             self.module = synchronise_batch_norm(self.module, device)
         self.description = describe(self.module, workload.name, settings.blocks)

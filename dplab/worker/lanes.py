@@ -22,7 +22,7 @@ class Collective:
         self.bucket = bucket  # -1 if it carries none
         self.full = full  # when its bucket was, if this is the bucket's first collective
         self.ready = ready
-        self.start: Mark = None
+        self.start: float | None = None  # known only on an emulated link
         self.end: Mark = None
         self.overrun_s = 0.0
 
@@ -50,20 +50,24 @@ def promise(device: torch.device) -> tuple[Callable[[Callable[[], Any]], None], 
 
 class Lane(Protocol):
     holds_the_host: tuple[str, ...]  # the kinds that `run` waits for
+    at_once: int  # collectives. Their starts cannot be seen; `core.stamps` derives them from this.
 
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
         """Launch it; its `end` is set by the time the future is complete."""
+
+    def watch(self, collective: Collective, launch: Launch, *, last: bool) -> Any:
+        """The cheaper way for a bucket that DDP itself waits for: the backend's own Work, or None for `run`."""
 
 
 class GlooLane:
     """gloo works on host threads of its own, so the host's clock ends the span, for CUDA tensors too.
 
     The collective is left to those threads: a queue of our own would change the step that it measures.
-    Its start is not visible from here; `core.stamps` derives it from the order in which gloo works.
     """
 
     # gloo's works for these have no future, and finish only when someone waits for them.
     holds_the_host: tuple[str, ...] = ("reduce_scatter", "send", "recv")
+    at_once = 2  # its threads
 
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
         work = launch()
@@ -76,15 +80,24 @@ class GlooLane:
         future.set_result(tensors)
         return future
 
+    def watch(self, collective: Collective, launch: Launch, *, last: bool) -> Any:
+        # The callback may come a moment after DDP has gone on, and the last bucket's end decides the exposed time.
+        if last:
+            return None
+        work = launch()
+        work.get_future().add_done_callback(collective.stamp_end)
+        return work
+
 
 class NcclLane:
-    """A stream that does nothing but wait for collectives, so its events bracket each NCCL kernel.
+    """A stream that does nothing but wait for collectives, so an event on it marks the end of each NCCL kernel.
 
     NCCL's own stream waits for the stream that launches, and `Work.wait` makes the current stream wait
     for NCCL's. Neither blocks the host.
     """
 
     holds_the_host: tuple[str, ...] = ()
+    at_once = 1
 
     def __init__(self, clock: HostClock, device: torch.device) -> None:
         self._clock = clock
@@ -94,7 +107,6 @@ class NcclLane:
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
         self._stream.wait_event(collective.ready)
         with torch.cuda.stream(self._stream):
-            collective.start = self._clock.mark()
             if (work := launch()) is not None:  # None: a blocking call, run on this very stream
                 work.wait()
             collective.end = self._clock.mark()
@@ -103,3 +115,13 @@ class NcclLane:
             future: Future = torch.futures.Future(devices=[self._device])
             future.set_result(tensors)
         return future
+
+    def watch(self, collective: Collective, launch: Launch, *, last: bool) -> Any:
+        work, outer = launch(), torch.accelerator.current_stream(self._device.index)
+        torch.cuda.set_stream(self._stream)  # `with torch.cuda.stream` would double this method's cost
+        try:
+            work.wait()
+            collective.end = self._clock.mark()
+        finally:
+            torch.cuda.set_stream(outer)  # type: ignore[arg-type]
+        return work

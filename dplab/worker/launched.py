@@ -27,7 +27,7 @@ def run_as_rank(workload: Workload | str, settings: Settings, folder: Path, devi
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
-    job = Job(workloads.create(workload, device.type) if isinstance(workload, str) else workload, settings, device)
+    job = Job(workload, settings, device)
     described = job.description
     facts = Facts(
         workload=described.name,

@@ -1,6 +1,7 @@
 """The instrument: it marks the phases and collectives of each step, and reads the marks afterwards."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,7 +19,7 @@ from dplab.core.board import Row
 from dplab.core.stamps import Stamps
 from dplab.worker.clocks import HostClock, Mark
 from dplab.worker.fingerprints import Sample, checksum
-from dplab.worker.lanes import Collective, Future, GlooLane, Lane, Launch
+from dplab.worker.lanes import Collective, Future, Lane, Launch
 
 # A mark for every gradient costs too much for every step, so only one step in this many takes them.
 GRADIENT_SAMPLING = 8
@@ -77,6 +78,7 @@ class Probe:
         self._errand = _Errand()
         self._boundary: Mark = None
         self._unread: deque[_Step] = deque()
+        self._read_at = 0.0
 
     def begin_step(self, number: int, *, provisional: bool = False) -> None:
         # A step starts where the last one ended, so that the time spent on reporting is not hidden.
@@ -149,7 +151,7 @@ class Probe:
     def collective(
         self, kind: str, tensors: list[Tensor], nbytes: int, launch: Launch, *, gradients: bool = False
     ) -> "TimedWork":
-        step, errand = self._step, self._errand
+        errand = self._errand
         if carried := errand.ticket:
             bucket, full, ready = carried.bucket, None if errand.started else carried.full, self.clock.mark()
             errand.started = True
@@ -158,9 +160,7 @@ class Probe:
             ready = full
         else:
             bucket, full, ready = -1, None, self.clock.mark()
-        collective = Collective(kind, len(step.phases) - 1, nbytes, bucket, full, ready)
-        step.collectives.append(collective)
-        self._row.launch()
+        collective = self._launching(kind, nbytes, bucket, full, ready)
         with self.blocking(host=True) if kind in self.lane.holds_the_host else nullcontext():
             future = self.lane.run(collective, tensors, launch)
         if carried:
@@ -168,20 +168,17 @@ class Probe:
         return TimedWork(future, self, launch)
 
     def reducer_bucket(self, tensors: list[Tensor], nbytes: int, launch: Launch) -> dist.Work:
-        """A bucket of DDP's own reducer, which only takes the future. This is most of the instrument's cost.
-
-        On plain gloo the real work is handed back, and a callback stamps its end. That may come a moment after
-        DDP has gone on, so the last bucket, whose end decides the exposed time, takes the slower, exact way.
-        """
-        if type(self.lane) is not GlooLane or self._buckets + 1 >= self._buckets_before:
-            return self.collective("all_reduce", tensors, nbytes, launch, gradients=True)
+        """A bucket of DDP's own reducer, which only takes the future. This is most of the instrument's cost."""
         bucket, full = self.bucket_is_full(tensors[0])
-        collective = Collective("all_reduce", len(self._step.phases) - 1, nbytes, bucket, full, full)
+        collective = self._launching("all_reduce", nbytes, bucket, full, full)
+        work = self.lane.watch(collective, launch, last=self._buckets >= self._buckets_before)
+        return TimedWork(self.lane.run(collective, tensors, launch), self, launch) if work is None else work
+
+    def _launching(self, kind: str, nbytes: int, bucket: int, full: Mark, ready: Mark) -> Collective:
+        collective = Collective(kind, len(self._step.phases) - 1, nbytes, bucket, full, ready)
         self._step.collectives.append(collective)
         self._row.launch()
-        work = launch()
-        work.get_future().add_done_callback(collective.stamp_end)
-        return work
+        return collective
 
     @contextmanager
     def blocking(self, *, host: bool = False) -> Iterator[None]:
@@ -189,9 +186,9 @@ class Probe:
         if not self.in_step or self._errand.ticket or not (host or self.clock.on_compute_stream()):
             yield
             return
-        before = self.clock.mark_on_compute()
+        before = self.clock.mark(self.clock.compute_stream)
         yield
-        self._step.blocked.append((before, self.clock.mark_on_compute()))
+        self._step.blocked.append((before, self.clock.mark(self.clock.compute_stream)))
 
     @contextmanager
     def marking_gradients(self, parameters: Sequence[Tensor]) -> Iterator[None]:
@@ -211,14 +208,14 @@ class Probe:
                 hook.remove()
 
     def finished_steps(self, *, wait: bool = False) -> Iterator[Stamps]:
+        if not wait and time.perf_counter() - self._read_at < self.clock.read_every_s:
+            return
+        self._read_at = time.perf_counter()
         self.clock.align()
         while self._unread:
             step = self._unread[0]
-            # A loop of the user's may leave a collective running past the end of its step.
-            ends = [
-                step.phases[-1][1],
-                *(own.end for own in step.collectives if own.bucket < 0 and own.end is not None),
-            ]
+            # A collective's end is marked on another stream, and a user's loop may leave one running.
+            ends = [step.phases[-1][1], *(own.end for own in step.collectives if own.end is not None)]
             for end in ends if wait else ():
                 self.clock.wait(end)
             if not all(map(self.clock.passed, ends)):
@@ -248,7 +245,7 @@ class Probe:
             step=step.number,
             phases=[*((name, read(mark)) for name, mark in phases), (last, self.clock.read(boundary))],
             collectives=[
-                (c.kind, c.phase, c.nbytes, c.bucket, read_any(c.full), read(c.ready), read_any(c.start), ended(c))
+                (c.kind, c.phase, c.nbytes, c.bucket, read_any(c.full), read(c.ready), c.start, ended(c))
                 for c in step.collectives
             ],
             blocked=[(read(before), read(after)) for before, after in step.blocked],
@@ -259,6 +256,7 @@ class Probe:
             provisional=step.provisional,
             overrun_s=sum(collective.overrun_s for collective in step.collectives),
             clock_error_s=self.clock.error_s,
+            at_once=self.lane.at_once,
             norms=(torch.nan, torch.nan) if step.norms is None else tuple(step.norms.tolist()),
             batch_hash=checksum(step.batch),
             weights_hash=checksum(step.weights),

@@ -14,7 +14,6 @@ import cloudpickle
 import torch
 import torch._dynamo  # DDP and the optimizers import it on first use; that belongs to start-up
 
-from dplab import workloads
 from dplab.core import messages
 from dplab.core.board import Board
 from dplab.core.errors import Refusal
@@ -104,10 +103,7 @@ class Server:
         self._job = None
         gc.collect()
         torch.cuda.empty_cache()
-        if isinstance(command.workload, str):
-            workload = workloads.create(command.workload, seat.device.type)
-        else:
-            workload = self._code.unpack(command.workload)
+        workload = command.workload if isinstance(command.workload, str) else self._code.unpack(command.workload)
         strategy_class(command.settings).load(seat.device)
         seat.row.enter("model factory")
         self._job = Job(workload, command.settings, seat.device)

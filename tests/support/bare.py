@@ -16,7 +16,7 @@ def trainer(workload, rank, device, **options):
 
     def step():
         batch = workload.data(rank, next(indices))
-        batch = [part.to(device) for part in batch]
+        batch = [part.pin_memory().to(device, non_blocking=True) for part in batch] if device.type == "cuda" else batch
         workload.loss(model, batch).backward()
         optimizer.step()
         optimizer.zero_grad()

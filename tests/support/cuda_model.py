@@ -40,10 +40,13 @@ class Gpu:
         finally:
             self.current = outer
 
+    def set_stream(self, stream):
+        self.current = stream
+
     def current_stream(self, device=None):
         return self.current
 
-    def Event(self, enable_timing=False):
+    def Event(self, device=None, enable_timing=False):
         gpu = self
         gpu.events_made += enable_timing
 
@@ -85,7 +88,9 @@ class Gpu:
         self.kernel(ms, tensor, self.nccl)
         with self.stream(self.nccl):
             done = self._here()
-        return types.SimpleNamespace(wait=lambda: self.current.wait_event(done))
+        work = types.SimpleNamespace(wait=lambda: self.current.wait_event(done))
+        work.get_future = lambda: work
+        return work
 
     def Future(self, devices=None):
         future = types.SimpleNamespace(done=lambda: True)  # on the host, as soon as it is enqueued
@@ -98,6 +103,8 @@ class Gpu:
         return future
 
     def install(self, monkeypatch):
-        for name in ("Stream", "stream", "Event", "current_stream"):
+        for name in ("Stream", "stream", "set_stream", "current_stream"):
             monkeypatch.setattr(torch.cuda, name, getattr(self, name))
+        monkeypatch.setattr(torch.accelerator, "current_stream", self.current_stream)
+        monkeypatch.setattr(torch, "Event", self.Event)
         monkeypatch.setattr(torch.futures, "Future", self.Future)

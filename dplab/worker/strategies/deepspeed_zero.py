@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from dplab.core.errors import Refusal
@@ -44,6 +45,10 @@ class DeepSpeedZero(Strategy):
         settings = self.settings
         self._library = import_library(self.job.device)
         self._stage = settings.traits.stage
+        if self._stage == 3 and self.job.device.type == "cuda" and dist.get_backend() == "gloo":
+            raise Refusal(
+                "DeepSpeed's stage 3 trains to wrong weights over gloo on a GPU; use Lab(backend='nccl'), or 'zero3'."
+            )
         bucket = min(sum(parameter.numel() for parameter in self.parameters) // 4 + 1, _MOST_BUCKET_ELEMENTS)
         sizes = dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size"), bucket)
         config = {
