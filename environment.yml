@@ -11,6 +11,7 @@ dependencies:
   - pandas>=2.2,<4
   - cloudpickle>=3,<4
   - msgspec>=0.19,<1
+  - lazy-loader>=0.4,<1
   - psutil>=6,<8
   - scikit-learn>=1.5,<2
   - tqdm>=4.66,<5
@@ -18,6 +19,8 @@ dependencies:
   - plotly>=7.1,<8
   - anywidget>=0.11,<1
   - ipywidgets>=8.1,<9
+  - ipython>=8.20
+  - traitlets>=5.10,<6
   - jupyterlab>=4.4,<5
   - nbval>=0.11,<1
   - pip

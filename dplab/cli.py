@@ -156,7 +156,7 @@ def report(
                 raise ValueError(f"{output} is the run itself; write to another file.")
             if output:
                 write(output)
-    diagnosis = dplab.diagnose(loaded)
+        diagnosis = dplab.diagnose(loaded)
     facts = {"label": loaded.label, "source": loaded.source, "steps": len(loaded.step_numbers), "notes": loaded.notes}
     numbers = {"summary": loaded.medians, "findings": [finding._asdict() for finding in diagnosis]}
     typer.echo(json.dumps(facts | numbers, indent=2) if as_json else f"{loaded}\n\n{diagnosis}")
@@ -173,7 +173,7 @@ def compare(
 
     with _plain_errors():
         runs = dplab.load(before), dplab.load(after)
-        gain = unpaired_gain(*(own.step_ms.tolist() for own in runs))
+        gain = unpaired_gain(*((own.step_ms + own.stall_ms).tolist() for own in runs))
     slower = -gain.share > threshold / 100 and gain.high < 0
     for path, own in zip((before, after), runs, strict=True):
         typer.echo(f"{path}: {own.label}; {own.source}\n  {own.headline}")

@@ -44,7 +44,7 @@ def test_a_thousand_buckets_on_a_thousand_ranks_stay_few_bars():
     figure = dplab.gantt(run)
     assert len(run.buckets) == 1000
     assert sum(len(own.x) for own in figure.data) < 1500
-    assert sum("slowest" in tick for tick in figure.layout.yaxis.ticktext) == 1
+    assert sum("all ranks" in tick for tick in figure.layout.yaxis.ticktext) == 1
 
 
 def test_users_text_stays_text(lab, tmp_path):

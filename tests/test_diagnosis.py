@@ -2,6 +2,7 @@
 
 import time
 
+import msgspec
 import pytest
 import torch
 from support import models
@@ -38,7 +39,7 @@ def steady(*extra, width=128, **changes):
 
 
 def delayed(seconds):
-    return lambda rank, index: (time.sleep(seconds(rank)), models.regression_batch(rank, index, 128))[1]
+    return lambda rank, index: (time.sleep(seconds(rank, index)), models.regression_batch(rank, index, 128))[1]
 
 
 def slow_forward(model, batch):
@@ -58,8 +59,10 @@ def link(gbps, latency_us=0):
 
 PLANTED = {
     "slow_link": (steady(), {"link": link(0.015)}),
-    "straggler": (steady(data=delayed(lambda rank: 0.08 * rank)), {}),
-    "slow_data": (steady(data=delayed(lambda rank: 0.08)), {}),
+    "straggler": (steady(data=delayed(lambda rank, index: 0.08 * rank)), {}),
+    "uneven_work": (steady(data=delayed(lambda rank, index: 0.1 * ((rank + index) % 2))), {}),
+    "stalls": (steady(data=delayed(lambda rank, index: 0.3 * (index % 3 == 0))), {"steps": 9}),
+    "slow_data": (steady(data=delayed(lambda rank, index: 0.08)), {}),
     "buckets_too_large": (steady(), {"link": link(0.06), "bucket_cap_mb": 100}),
     "buckets_too_small": (steady(), {"link": link(10, 6000), "bucket_cap_mb": 0}),
     "tail_tensor": (models.tied(20_000, 64), {"link": link(0.3)}),
@@ -126,3 +129,20 @@ def test_find_unused_parameters_is_not_blamed_where_it_is_needed(lab):
         return module
 
     assert dplab.diagnose(lab.run(steady(spare), steps=3, find_unused_parameters=True)) == []
+
+
+def test_the_loops_own_collectives_are_not_blamed_on_the_link(lab, tmp_path):
+    def log_metrics(rank, step, optimizer):
+        for _ in range(100):
+            torch.distributed.all_reduce(torch.ones(1))
+
+    lab.call(loop(tmp_path, workload=models.small(), after_step=log_metrics))
+    names = [finding.name for finding in dplab.diagnose(dplab.load(tmp_path))]
+    assert "extra_collectives" in names and "slow_link" not in names
+
+
+def test_a_compiled_run_is_only_offered_caps_that_compile_allows(gpt_run):
+    compiled = msgspec.structs.replace(gpt_run.facts, settings=gpt_run.settings.changed(compile=True))
+    assert "bucket_cap_mb=0" not in repr(dplab.diagnose(dplab.Timeline(compiled, gpt_run.tables)))
+    with pytest.raises(ValueError, match="was compiled"):
+        dplab.predict(dplab.Timeline(compiled, gpt_run.tables), strategy="naive")

@@ -9,6 +9,7 @@ import torch
 from support import bare, models
 
 import dplab
+from dplab import workloads
 from dplab.core.strategies import STRATEGIES
 
 pytestmark = pytest.mark.gpu
@@ -179,6 +180,33 @@ def test_a_recording_leaves_the_weights_alone(gpu_lab, tmp_path):
     torch.testing.assert_close(gpu_lab.call(train)[0], expected, rtol=0, atol=0)
     numbers = dplab.load(tmp_path).summary()
     assert numbers["forward_ms"] > numbers["optimizer_ms"] > 0
+
+
+def test_a_recording_agrees_with_the_profilers_trace_of_the_same_steps(gpu_lab, tmp_path):
+    if gpu_lab.backend != "nccl" or gpu_lab.world_size == 1:
+        pytest.skip("needs NCCL kernels")
+
+    def train(rank, device):
+        model, step, optimizer = bare.trainer(workloads.create("gpt-tiny", "cuda"), rank, device, bucket_cap_mb=2)
+        for _ in range(3):
+            step()
+        saving = torch.profiler.tensorboard_trace_handler(str(tmp_path / "traces"), f"rank{rank}")
+        with dplab.record(model, optimizer, tmp_path), torch.profiler.profile(on_trace_ready=saving):
+            for _ in range(9):
+                step()
+            torch.cuda.synchronize()
+
+    gpu_lab.call(train)
+    recorded, traced = (dplab.load(folder).summary() for folder in (tmp_path, tmp_path / "traces"))
+    names = ["step_ms", "forward_ms", "backward_ms", "comm_ms", "exposed_ms"]
+    assert list(recorded[names]) == pytest.approx(list(traced[names]), abs=0.03 * traced["step_ms"])
+
+
+def test_estimated_activations_are_the_gpus(gpu_lab):
+    for autocast in (None, "bf16"):
+        estimated = dplab.estimate("gpt-tiny", step_ms=10, autocast=autocast).memory["activations"][0]
+        measured = gpu_lab.run("gpt-tiny", steps=1, autocast=autocast).memory["activations"][0]
+        assert estimated == pytest.approx(measured, rel=0.05)
 
 
 def test_fsdps_wait_for_a_slow_link_is_exposed(gpu_lab):

@@ -92,6 +92,19 @@ def test_the_step_waits_for_the_slowest_of_many(lab1):
     few, many = (dplab.predict(run, world_size=ranks, link=instant).summary() for ranks in (2, 1024))
     assert many["step_ms"] > few["step_ms"] + 10
     assert many["peer_wait_ms"] > few["peer_wait_ms"] > 0
+    ticks = dplab.gantt(dplab.predict(run, world_size=1024, link=instant)).layout.yaxis.ticktext
+    assert ticks[::2] == ("<b>typical</b> compute", "<b>slowest</b> compute")
+
+
+@pytest.mark.parametrize("error", [0.25, 0.5, 0.95, 2, 4])
+def test_a_wrong_calibration_is_not_taken_for_compute(error):
+    run = dplab.predict(one_rank([MB] * 10), world_size=2, link=link(10))
+    wrong = msgspec.structs.replace(run.facts, settings=run.settings.changed(link=None), calibration=link(10 * error))
+    run = dplab.Timeline(wrong, run.tables)
+    assert step_ms(run) == pytest.approx(260, abs=0.01)
+    assert step_ms(run, world_size=1) == pytest.approx(160, abs=0.01)
+    assert step_ms(run, link=link(7)) == pytest.approx(230, abs=0.01)
+    assert step_ms(run, bucket_cap_mb=0) == pytest.approx(170, abs=5)
 
 
 def test_what_cannot_be_modelled_is_refused(gpt_run):
@@ -109,6 +122,15 @@ def test_extrapolation_is_labelled():
 
     assert "Extrapolated" in notes(64)
     assert "Extrapolated" not in notes(8)
+
+
+def test_a_fitted_link_is_extrapolated_to_other_ranks(lab):
+    assert "Extrapolated" in " ".join(dplab.predict(lab.run(models.wide(), steps=3), world_size=64).notes)
+
+
+def test_scaling_changes_strategy_and_tells_like_links_apart():
+    links = [dplab.Link(gbps=10, latency_us=latency) for latency in (5, 500)]
+    assert len(dplab.scaling(one_rank([MB] * 4), links, strategy="zero3").data) == 4
 
 
 def test_scaling_falls_with_ranks_and_with_a_slower_link():
@@ -148,10 +170,31 @@ def test_a_7b_model_is_estimated_without_weights():
     assert run.summary()["backward_ms"] > 2 * run.summary()["forward_ms"]
 
 
-def test_estimated_activations_are_the_measured_ones(lab1):
+@pytest.mark.parametrize(("autocast", "tolerance"), [(None, 0.02), ("bf16", 0.05)])
+def test_estimated_activations_are_the_measured_ones(lab1, autocast, tolerance):
     workload = workloads.create("gpt-tiny")
-    estimated, measured = dplab.estimate(workload, step_ms=100), lab1.run(workload, steps=1)
-    assert estimated.memory.loc[0].to_dict() == pytest.approx(measured.memory.loc[0].to_dict(), rel=0.02)
+    estimated = dplab.estimate(workload, step_ms=100, autocast=autocast)
+    measured = lab1.run(workload, steps=1, autocast=autocast)
+    assert estimated.memory.loc[0].to_dict() == pytest.approx(measured.memory.loc[0].to_dict(), rel=tolerance)
+
+
+def test_checkpointing_trades_estimated_memory_for_time():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def estimated(checkpointing):
+        def model():
+            llama = LlamaForCausalLM(LlamaConfig(num_hidden_layers=4, vocab_size=1000, use_cache=False))
+            if checkpointing:
+                llama.activation_checkpointing_enable()
+            return llama
+
+        batch = dict.fromkeys(("input_ids", "labels"), torch.zeros(1, 2048, dtype=torch.long))
+        workload = dplab.Workload(model, lambda rank, index: batch, lambda model, batch: model(**batch).loss)
+        return dplab.estimate(workload, tflops=400, autocast="bf16")
+
+    plain, checkpointed = estimated(False), estimated(True)
+    assert checkpointed.memory["activations"][0] < plain.memory["activations"][0] / 5
+    assert 1.2 < checkpointed.summary()["step_ms"] / plain.summary()["step_ms"] < 4 / 3
 
 
 def test_the_tuner_finds_a_large_gain_and_names_a_tail(lab):

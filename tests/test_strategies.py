@@ -15,9 +15,9 @@ import dplab
 from dplab.core.memory import formula
 from dplab.core.strategies import STRATEGIES
 from dplab.core.tables import COLLECTIVES
-from dplab.simulate.simulator import STRATEGIES as MODELLED
 from dplab.worker.blocks import find_blocks
 
+MODELLED = [name for name, traits in STRATEGIES.items() if traits.predictable]
 EXACT = [
     *({"strategy": name} for name in STRATEGIES),
     {"strategy": "bucketed", "bucket_cap_mb": 0.001},
@@ -100,7 +100,15 @@ def test_the_simulators_plan_is_what_runs(either, strategy):
 
 
 @pytest.mark.parametrize(
-    "settings", [*EXACT[: len(STRATEGIES)], {"gradient_as_bucket_view": True}, {"gradient_dtype": "bf16"}], ids=str
+    "settings",
+    [
+        *EXACT[: len(STRATEGIES)],
+        {"gradient_as_bucket_view": True},
+        {"gradient_dtype": "bf16"},
+        {"strategy": "zero3", "accumulate": 2},
+        {"strategy": "zero2", "accumulate": 2, "no_sync": False},
+    ],
+    ids=str,
 )
 def test_memory_is_within_two_percent_of_its_formula(either, settings):
     run = either.run(models.tied(500, 96), steps=1, **settings)

@@ -1,13 +1,24 @@
 """Why a run is slow, or wrong."""
 
 import html
+from importlib import import_module
 
 from dplab.analysis.evidence import Evidence, Finding
-from dplab.analysis.findings import accumulation, blocking, bucket_size, data, link, replicas, straggler, tail, unused
 from dplab.core.timeline import Timeline
 
 # In this order: each check leaves out what those before it have explained, and the link gets what remains.
-CHECKS = (replicas, straggler, data, accumulation, unused, blocking, tail, bucket_size, link)
+CHECKS = (
+    "replicas",
+    "straggler",
+    "stalls",
+    "data",
+    "accumulation",
+    "unused",
+    "blocking",
+    "tail",
+    "bucket_size",
+    "link",
+)
 
 
 class Diagnosis(list[Finding]):
@@ -28,8 +39,8 @@ def diagnose(run: Timeline) -> Diagnosis:
     if not isinstance(run, Timeline):
         raise TypeError(f"diagnose got a {type(run).__name__}; pass a Timeline, such as dplab.load(folder).")
     evidence = Evidence(run)
-    for module in CHECKS:
-        evidence.found += module.check(evidence)
+    for name in CHECKS:
+        evidence.found += import_module(f"dplab.analysis.findings.{name}").check(evidence)
     diagnosis = Diagnosis(sorted(evidence.found, key=lambda finding: (not finding.spoils_training, -finding.cost_ms)))
     diagnosis.source = run.source
     return diagnosis

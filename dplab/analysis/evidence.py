@@ -24,6 +24,7 @@ class Finding(NamedTuple):
     fix: str
     rank: int | None = None
     spoils_training: bool = False  # it changes what is learnt, and so comes before any matter of speed
+    explains_ms: float = 0.0  # of the exposed transfer, which later checks then leave out
 
     def __str__(self) -> str:
         cost = "" if self.spoils_training and not self.cost_ms else f" ({format_ms(self.cost_ms)} a step)"
@@ -38,7 +39,10 @@ class Evidence:
         self.step_ms = self.medians["step_ms"]
         self.ranks: list[int] = np.unique(self.run.tables.steps["rank"]).tolist()
         self.found: list[Finding] = []  # by the checks before this one
-        self.explained_ms = 0.0  # of the exposed transfer
+
+    @property
+    def explained_ms(self) -> float:
+        return sum(finding.explains_ms for finding in self.found)
 
     def matters(self, cost_ms: float, share_of_step: float) -> bool:
         return cost_ms >= max(share_of_step * self.step_ms, _LEAST_COST_MS)

@@ -25,7 +25,7 @@ def time_to_target(
     """Predicted steps and seconds until the training loss is `loss`, if each rank keeps its batch.
 
     A batch B needs steps in proportion to 1 + noise scale / B, at its own best learning rate.
-    `run` gives a rank's speed, by default that of the training itself.
+    `run` gives a rank's speed and batch, by default those of the training itself.
     """
     checks.amount("loss", loss, "loss units")
     smooth = training.curve["loss"].rolling(_SMOOTHING_STEPS, center=True, min_periods=1).mean()
@@ -38,7 +38,11 @@ def time_to_target(
     timeline = run or training.timeline
     assert timeline
     table = scaling_table(timeline, [link], world_sizes)
-    batch = table["world_size"] * training.batch_size // training.facts.hardware.world_size
+    # A trace does not count its samples; it is taken to have the training's batch.
+    own_batch = (
+        int(np.median(timeline.tables.steps["samples"])) or training.batch_size // training.facts.hardware.world_size
+    )
+    batch = table["world_size"] * own_batch
 
     def needed(scale: float) -> "pd.Series[float]":
         return steps * (1 + scale / batch) / (1 + scale / training.batch_size)

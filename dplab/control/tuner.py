@@ -74,10 +74,7 @@ def tune(
 
 
 def _by_cap(predictor: Predictor, default: Settings) -> dict[float, float]:
-    caps = planner.uniform_caps(predictor.run.facts.parameters, 64)
-    return {
-        cap: predictor.step_ms(default.changed(bucket_cap_mb=cap)) for cap in caps if cap >= 1 or not default.compile
-    }
+    return {cap: predictor.step_ms(default.changed(bucket_cap_mb=cap)) for cap in planner.uniform_caps(predictor, 64)}
 
 
 def _measure(turn: Turn, settings: Settings) -> Timeline:

@@ -1,22 +1,22 @@
 """torch's rule for cutting gradients into buckets. tests/test_bucket_rule.py holds it to real DDP."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Generic, TypeVar
 
 from dplab.core.facts import Parameter
 from dplab.core.metrics import Floats
 from dplab.core.settings import Settings
 from dplab.core.units import MIB
 
-DEFAULT_CAPS_MB = (1, 25)
-
 Layout = tuple[tuple[int, ...], ...]
+Member = TypeVar("Member")
 
 
 def limits(settings: Settings) -> list[int]:
     """Bytes at which each bucket closes; the last limit repeats."""
-    uniform = DEFAULT_CAPS_MB if settings.bucket_cap_mb is None else (settings.bucket_cap_mb,)
-    return [int(cap * MIB) for cap in settings.bucket_cap_mb_list or uniform]
+    return [int(cap * MIB) for cap in settings.caps_mb]
 
 
 def layout(parameters: Sequence[Parameter], ready_order: Sequence[int], settings: Settings) -> Layout:
@@ -24,35 +24,50 @@ def layout(parameters: Sequence[Parameter], ready_order: Sequence[int], settings
     if not settings.can_change_buckets:  # one for each dtype
         dtypes = dict.fromkeys(parameter.dtype for parameter in parameters)
         return tuple(tuple(i for i, parameter in enumerate(parameters) if parameter.dtype == dtype) for dtype in dtypes)
-    if settings.strategy == "bucketed":
+    if settings.traits.bucket_order == "reverse":
         return tuple(cut(parameters, range(len(parameters))[::-1], limits(settings)))
-    if settings.rebuilds_buckets or settings.strategy == "horovod-style":
+    if settings.rebuilds_buckets or settings.traits.bucket_order == "arrival":
         return tuple(cut(parameters, ready_order, limits(settings)))
     return tuple(sorted(cut(parameters, range(len(parameters)), limits(settings)), reverse=True))
 
 
-def cut(parameters: Sequence[Parameter], order: Sequence[int], limits: Sequence[int]) -> list[tuple[int, ...]]:
+class Filling(Generic[Member]):
     """A tensor is added first, and its bucket closes if it has then reached the limit.
 
     Each dtype fills buckets of its own and has its own place in the limits.
     """
-    buckets: list[tuple[int, ...]] = []
-    filling: dict[str, list[int]] = {}
-    filled: dict[str, int] = {}
-    closed: dict[str, int] = {}
+
+    def __init__(self, limits: Sequence[int]) -> None:
+        self._limits = limits
+        self._open: dict[Hashable, list[Member]] = {}
+        self._room: dict[Hashable, int] = {}
+        self._closed = Counter[Hashable]()
+
+    def add(self, member: Member, dtype: Hashable, nbytes: int) -> list[Member] | None:
+        """The bucket that this closes, if any."""
+        bucket = self._open.setdefault(dtype, [])
+        if not bucket:
+            self._room[dtype] = self._limits[min(self._closed[dtype], len(self._limits) - 1)]
+        bucket.append(member)
+        self._room[dtype] -= nbytes
+        if self._room[dtype] > 0:
+            return None
+        self._open[dtype] = []
+        self._closed[dtype] += 1
+        return bucket
+
+    def unfilled(self) -> list[list[Member]]:
+        # torch takes them from a hash map, which yields the dtype seen last first.
+        return [bucket for bucket in reversed(self._open.values()) if bucket]
+
+
+def cut(parameters: Sequence[Parameter], order: Sequence[int], limits: Sequence[int]) -> list[tuple[int, ...]]:
+    filling, closed = Filling[int](limits), []
     for index in order:
         parameter = parameters[index]
-        if parameter.sparse:
-            buckets.append((index,))
-            continue
-        dtype = parameter.dtype
-        filling.setdefault(dtype, []).append(index)
-        filled[dtype] = filled.get(dtype, 0) + parameter.nbytes
-        if filled[dtype] >= limits[min(closed.get(dtype, 0), len(limits) - 1)]:
-            buckets.append(tuple(filling[dtype]))
-            filling[dtype], filled[dtype], closed[dtype] = [], 0, closed.get(dtype, 0) + 1
-    # torch takes the unfilled ones from a hash map, which yields the dtype seen last first.
-    return buckets + [tuple(bucket) for bucket in reversed(filling.values()) if bucket]
+        if bucket := [index] if parameter.sparse else filling.add(index, parameter.dtype, parameter.nbytes):
+            closed.append(bucket)
+    return [tuple(bucket) for bucket in closed + filling.unfilled()]
 
 
 def caps_for(nbytes: Floats, ends: Sequence[int]) -> tuple[float, ...]:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dplab.core.timeline import Timeline
-from dplab.core.units import format_bytes, format_ms
+from dplab.core.units import format_bytes, format_ms, plural
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class Comparison:
-    """As a cell's value it shows the runs' Gantt charts on one axis, and their table."""
+    """As a cell's value it shows the runs' table, and their Gantt charts on one axis."""
 
     def __init__(self, *runs: Timeline) -> None:
         if not runs or not all(isinstance(run, Timeline) for run in runs):
@@ -20,6 +20,17 @@ class Comparison:
 
     def __iter__(self) -> Iterator[Timeline]:
         return iter(self.runs)
+
+    @property
+    def labels(self) -> list[str]:
+        """Each run's settings, and whatever else tells the runs apart."""
+        parts = [
+            [run.facts.workload for run in self.runs],
+            [plural(run.world_size, "rank") for run in self.runs],
+            [str(run.settings.link or "real link") for run in self.runs],
+        ]
+        differing = [part for part in parts if len(set(part)) > 1]
+        return [", ".join(own) for own in zip([run.settings.describe() for run in self.runs], *differing, strict=True)]
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -31,7 +42,7 @@ class Comparison:
             | {"memory_bytes": max((own.total for own in run.facts.memory), default=None), "source": run.source}
             for run in self.runs
         ]
-        return pd.DataFrame(rows, index=[run.settings.describe() for run in self.runs])
+        return pd.DataFrame(rows, index=self.labels)
 
     def printed_table(self) -> "pd.DataFrame":
         formats = {

@@ -5,7 +5,7 @@ import math
 import msgspec
 
 from dplab.core.link import Link
-from dplab.core.memory import Memory, padded_bytes
+from dplab.core.memory import Memory
 from dplab.core.settings import Settings
 from dplab.core.units import plural
 
@@ -20,6 +20,13 @@ class Parameter(msgspec.Struct, frozen=True, array_like=True):
     aliases: tuple[str, ...] = ()
     sparse: bool = False
     block: int = -1  # the one that FSDP gathers it with; -1 is the root
+
+    def sent_bytes(self, settings: Settings, ranks: int) -> int:
+        """The size of its gradient in a collective."""
+        if settings.traits.sharder == "fsdp":  # it cuts along the first dimension, padded to a multiple of the ranks
+            rows = self.shape[0] if self.shape else 1
+            return self.nbytes // max(rows, 1) * math.ceil(rows / ranks) * ranks
+        return 2 * math.prod(self.shape) if settings.gradient_dtype else self.nbytes
 
     @property
     def title(self) -> str:
@@ -72,11 +79,12 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
             return f"predicted: {hardware}" + (f", over {link}" if link and self.hardware.world_size > 1 else "")
         return f"{self.origin}{f' on an emulated link ({link})' if link else ''}: {hardware}"
 
+    @property
+    def trained_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters)
+
     def sent_bytes(self, parameter: Parameter) -> int:
-        """The size of its gradient in a collective."""
-        if self.settings.strategy in ("zero2", "zero3"):
-            return padded_bytes(parameter, self.hardware.world_size)
-        return 2 * math.prod(parameter.shape) if self.settings.gradient_dtype else parameter.nbytes
+        return parameter.sent_bytes(self.settings, self.hardware.world_size)
 
     def bucket_bytes(self) -> list[int]:
         return [sum(self.sent_bytes(self.parameters[index]) for index in bucket) for bucket in self.buckets]

@@ -134,10 +134,12 @@ class Link:
             return self.within.extrapolation(smallest, largest, local) or outer.extrapolation(
                 smallest / local, largest / local, math.ceil(world_size / self.ranks_per_node)
             )
-        if not self.curve or world_size == 1:
+        if not self.curve_ranks or world_size == 1:
             return None
         if world_size != self.curve_ranks:
             return f"Extrapolated: the link was measured on {self.curve_ranks} ranks, not {world_size:,}."
+        if not self.curve:
+            return None
         (low, _), (high, _) = self.curve[0], self.curve[-1]
         if largest > high or (smallest < low and low > 2**16):
             return f"Extrapolated: the link was measured from {format_bytes(low)} to {format_bytes(high)} only."

@@ -1,7 +1,6 @@
 """A rank's memory: as measured, and by formula."""
 
 import itertools
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -41,29 +40,24 @@ def partition(sizes: Sequence[int], ranks: int) -> list[list[int]]:
     return shares
 
 
-def padded_bytes(parameter: "Parameter", ranks: int) -> int:
-    """FSDP cuts each tensor along its first dimension, padded to a multiple of the ranks."""
-    rows = parameter.shape[0] if parameter.shape else 1
-    return parameter.nbytes // max(rows, 1) * math.ceil(rows / ranks) * ranks
-
-
 def formula(facts: "Facts") -> Memory:
     """For the fullest rank. Activations have no formula: they are the run's own."""
     state = _trained(facts.parameters, facts.settings, facts.hardware.world_size, facts.moments)
-    frozen, stage = facts.frozen_bytes, facts.settings.traits.stage
-    sharded = stage == 3 or facts.settings.strategy == "zero2"
+    frozen, traits = facts.frozen_bytes, facts.settings.traits
+    sharded = traits.stage == 3 or traits.sharder == "fsdp"
     return msgspec.structs.replace(
         state,
         parameters=state.parameters + (frozen // facts.hardware.world_size if sharded else frozen),
-        buckets=state.buckets + frozen * (facts.settings.strategy == "zero2"),
+        buckets=state.buckets + frozen * (sharded and traits.stage == 2),
         activations=max((own.activations for own in facts.memory), default=0),
     )
 
 
 def _trained(parameters: Sequence["Parameter"], settings: Settings, ranks: int, moments: int) -> Memory:
     whole = sum(parameter.nbytes for parameter in parameters)
-    stage, strategy = settings.traits.stage, settings.strategy
-    if strategy.startswith("deepspeed"):
+    traits, stage = settings.traits, settings.traits.stage
+    sent = sum(parameter.sent_bytes(settings, ranks) for parameter in parameters)
+    if traits.sharder == "deepspeed":
         share = whole // ranks
         if stage == 3:
             return Memory(share, share, 0, moments * share)
@@ -72,18 +66,18 @@ def _trained(parameters: Sequence["Parameter"], settings: Settings, ranks: int, 
         edges = ((bisect_right(ends, rank * share), bisect_left(ends, (rank + 1) * share)) for rank in range(ranks))
         gradients = max(ends[last] - (ends[first - 1] if first else 0) for first, last in edges)
         return Memory(whole, gradients, 0, (moments + 1) * share)
-    if stage >= 2:
-        padded = sum(padded_bytes(parameter, ranks) for parameter in parameters)
-        outside_blocks = sum(padded_bytes(parameter, ranks) for parameter in parameters if parameter.block < 0)
-        share = padded // ranks
-        return Memory(share, share, padded if stage == 2 else outside_blocks, moments * share)
+    if traits.sharder == "fsdp":
+        outside_blocks = sum(parameter.sent_bytes(settings, ranks) for parameter in parameters if parameter.block < 0)
+        share = sent // ranks
+        gradients = whole if settings.accumulate > settings.rounds else share  # no_sync keeps them whole
+        return Memory(share, gradients, sent if stage == 2 else outside_blocks, moments * share)
     stepped = whole
     if stage == 1:
         sizes = [parameter.nbytes for parameter in parameters]
         stepped = max(sum(sizes[index] for index in share) for share in partition(sizes, ranks))
-    buckets = whole * (ranks + 1) if strategy == "parameter-server" else whole
-    if settings.gradient_as_bucket_view or strategy == "bucketed":
+    buckets = whole * (ranks + 1) if traits.has_server else whole
+    if settings.gradients_in_buckets:
         buckets = 0
     if settings.gradient_dtype:
-        buckets += sum(2 * math.prod(parameter.shape) for parameter in parameters)
+        buckets += sent
     return Memory(whole, whole, buckets, moments * stepped)

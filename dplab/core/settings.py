@@ -7,9 +7,10 @@ from typing import Any
 from dplab.core import checks
 from dplab.core.link import Link
 from dplab.core.presets import as_link
-from dplab.core.strategies import ALIASES, DDP_OPTIONS, PARTICULAR, STRATEGIES, Traits
+from dplab.core.strategies import ALIASES, DDP_OPTIONS, STRATEGIES, Traits
 from dplab.core.units import format_number
 
+DEFAULT_CAPS_MB = (1, 25)
 POWERSGD_START = 2  # torch's hook sends whole gradients in at least this many steps
 _HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
 _LARGEST_CAP_MB = 2**40  # torch keeps the cap in bytes, in an int64
@@ -63,16 +64,13 @@ class Settings:
             )
 
     def _check_against_strategy(self) -> None:
-        for name in sorted(PARTICULAR - self.traits.own_settings):
+        for name in sorted(self.traits.lacking):
             if (value := getattr(self, name)) != getattr(Settings, name):
                 takers = ", ".join(other for other, traits in STRATEGIES.items() if name in traits.own_settings)
                 raise ValueError(f"{self.strategy} cannot honour {name}={value!r}; leave it out, or use: {takers}.")
-        if self.autocast == "fp16" and not self.traits.loss_scaling:
+        if self.autocast == "fp16" and not self.traits.sees_whole_gradients:  # else ranks differ on overflows
             raise ValueError(f"{self.strategy} has no loss scaling here, which autocast='fp16' needs; use 'bf16'.")
-        if (
-            self.compile
-            and max(self.bucket_cap_mb_list or [25 if self.bucket_cap_mb is None else self.bucket_cap_mb]) < 1
-        ):
+        if max(self.caps_mb) < self.smallest_cap_mb:
             raise ValueError("torch.compile cannot cut its graph for a cap below 1 MiB; pass a larger one.")
         if self.gradient_dtype and self.powersgd_rank:
             raise ValueError("DDP takes one communication hook; pass gradient_dtype or powersgd_rank, not both.")
@@ -92,12 +90,25 @@ class Settings:
 
     def under(self, strategy: str) -> "Settings":
         """For another strategy, without the settings that it does not have."""
-        lacking = PARTICULAR - Settings(strategy=strategy).traits.own_settings
+        lacking = Settings(strategy=strategy).traits.lacking
         return replace(self, strategy=strategy, **{name: getattr(Settings, name) for name in lacking})
 
     @property
     def can_change_buckets(self) -> bool:
         return "bucket_cap_mb" in self.traits.own_settings
+
+    @property
+    def gradients_in_buckets(self) -> bool:
+        return self.gradient_as_bucket_view or self.traits.gradients_in_buckets
+
+    @property
+    def caps_mb(self) -> tuple[float, ...]:
+        """For each bucket in turn; the last repeats."""
+        return self.bucket_cap_mb_list or (DEFAULT_CAPS_MB if self.bucket_cap_mb is None else (self.bucket_cap_mb,))
+
+    @property
+    def smallest_cap_mb(self) -> float:
+        return 1.0 if self.compile else 0.0
 
     def changed(self, **changes: Any) -> "Settings":
         """A copy with users' keyword arguments applied. Either way of sizing buckets replaces the other."""
@@ -111,13 +122,12 @@ class Settings:
 
     @property
     def rebuilds_buckets(self) -> bool:
-        on_ddp = "static_graph" in self.traits.own_settings
-        return on_ddp and (self.static_graph or not self.find_unused_parameters)
+        return self.traits.bucket_order == "ddp" and (self.static_graph or not self.find_unused_parameters)
 
     @property
     def settling_steps(self) -> int:
         """The first steps, in which a strategy learns the order of the gradients and sends them differently."""
-        return 2 if self.static_graph or self.powersgd_rank or self.strategy == "deepspeed-3" else 1
+        return 2 if self.static_graph or self.powersgd_rank else self.traits.settling_steps
 
     @property
     def warmup_steps(self) -> int:

@@ -38,7 +38,6 @@ _NAMES = {
     ("broadcast", "rebuild"): "bucket rebuild",
     ("broadcast", "optimizer"): "weights",
     ("scatter", "optimizer"): "weights",
-    ("all_reduce", "clip"): "gradient norm",
 }
 # The kind and name of a phase's span, where they are not the phase's own name.
 _PHASE_SPANS = {"sync": ("copy_out", "copy"), "clip": ("optimizer", "clip"), "report": None, "rebuild": None}

@@ -1,32 +1,57 @@
 """The ways of doing data parallelism, and the settings that each can honour."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 SIZING = frozenset({"bucket_cap_mb", "bucket_cap_mb_list"})
 DDP_OPTIONS = SIZING | {"gradient_as_bucket_view", "find_unused_parameters", "static_graph", "forward_sync_buffers"}
 
 
 class Traits(NamedTuple):
+    """All that the rest of dplab knows of a strategy."""
+
     home: str  # "module.Class" in dplab.worker.strategies
     own_settings: frozenset[str] = frozenset()
     stage: int = 0  # of ZeRO: from 1 the optimizer's state is sharded, from 2 the gradients, at 3 the weights
-    loss_scaling: bool = True  # every rank sees the whole gradient, so all agree when fp16 overflows
+    sharder: Literal["fsdp", "deepspeed", None] = None  # the library that cuts its tensors into slices
+    has_server: bool = False  # rank 0 takes in all gradients, and steps alone
+    # Buckets fill as gradients arrive, or in the reverse of their definition, or as DDP's own do.
+    bucket_order: Literal["arrival", "reverse", "ddp"] = "arrival"
+    gradients_in_buckets: bool = False  # and not beside them
+    settling_steps: int = 1
+    predictable: bool = False  # `simulate` has its plan
+
+    @property
+    def sees_whole_gradients(self) -> bool:
+        return not (self.sharder or self.has_server)
+
+    @property
+    def lacking(self) -> frozenset[str]:
+        """The settings that only other strategies have."""
+        return _PARTICULAR - self.own_settings
 
 
-_DEEPSPEED = "deepspeed_zero.DeepSpeedZero"
+_NO_SYNC = frozenset({"no_sync"})
+_DDP = Traits("ddp.TorchDDP", DDP_OPTIONS | _NO_SYNC, bucket_order="ddp", predictable=True)
+_FSDP = Traits("fsdp.Fsdp", _NO_SYNC | {"blocks"}, sharder="fsdp", predictable=True)
+_DEEPSPEED = Traits("deepspeed_zero.DeepSpeedZero", sharder="deepspeed")
 STRATEGIES = {
-    "ddp": Traits("ddp.TorchDDP", DDP_OPTIONS | {"gradient_dtype", "powersgd_rank", "compile", "no_sync"}),
-    "naive": Traits("naive.Naive", frozenset({"no_sync"})),
-    "bucketed": Traits("bucketed.Bucketed", SIZING | {"all_reduce", "no_sync"}),
-    "parameter-server": Traits("parameter_server.ParameterServer", loss_scaling=False),
-    "horovod-style": Traits("horovod_style.HorovodStyle", SIZING),
-    "zero1": Traits("zero1.Zero1", DDP_OPTIONS | {"no_sync"}, stage=1),
-    "zero2": Traits("fsdp.Fsdp", frozenset({"blocks", "no_sync"}), stage=2, loss_scaling=False),
-    "zero3": Traits("fsdp.Fsdp", frozenset({"blocks", "no_sync"}), stage=3, loss_scaling=False),
-    "deepspeed-1": Traits(_DEEPSPEED, stage=1, loss_scaling=False),
-    "deepspeed-2": Traits(_DEEPSPEED, stage=2, loss_scaling=False),
-    "deepspeed-3": Traits(_DEEPSPEED, stage=3, loss_scaling=False),
+    "ddp": _DDP._replace(own_settings=_DDP.own_settings | {"gradient_dtype", "powersgd_rank", "compile"}),
+    "naive": Traits("naive.Naive", _NO_SYNC, predictable=True),
+    "bucketed": Traits(
+        "bucketed.Bucketed",
+        SIZING | _NO_SYNC | {"all_reduce"},
+        bucket_order="reverse",
+        gradients_in_buckets=True,
+        predictable=True,
+    ),
+    "parameter-server": Traits("parameter_server.ParameterServer", has_server=True, predictable=True),
+    "horovod-style": Traits("horovod_style.HorovodStyle", SIZING, predictable=True),
+    "zero1": _DDP._replace(home="zero1.Zero1", stage=1),
+    "zero2": _FSDP._replace(stage=2),
+    "zero3": _FSDP._replace(stage=3),
+    "deepspeed-1": _DEEPSPEED._replace(stage=1),
+    "deepspeed-2": _DEEPSPEED._replace(stage=2),
+    "deepspeed-3": _DEEPSPEED._replace(stage=3, settling_steps=2),
 }
 ALIASES = {"fsdp": "zero3"}
-# The settings that not every strategy has.
-PARTICULAR = frozenset().union(*(traits.own_settings for traits in STRATEGIES.values()))
+_PARTICULAR = frozenset().union(*(traits.own_settings for traits in STRATEGIES.values()))

@@ -89,6 +89,10 @@ class Tables:
         numbers = np.unique(self.steps["step"])
         return self._between(int(numbers[-count:][0]), int(numbers[-1]) + 1)
 
+    def provisional(self) -> NDArray[np.bool_]:
+        """For each span, whether it is of a bucket from before DDP's rebuild."""
+        return np.array([name.startswith("provisional") for name in self.names], bool)[self.spans["name"]]
+
     def pieces(self) -> list["Tables"]:
         """Runs of whole steps, with a bounded number of spans in each."""
         starts = np.unique([self.steps["step"][0], *self.spans["step"][::_SPANS_IN_PIECE]]).tolist()

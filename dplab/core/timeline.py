@@ -5,6 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dplab.core import metrics, runfile
 from dplab.core.chrome_trace import write_trace
@@ -18,6 +19,10 @@ from dplab.core.units import format_ms, plural
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_STALL = 1.5  # times the median step
+_STALLS_MATTER = 0.1  # of the median step
+_FIRST_STEPS = 3
 
 
 class Timeline:
@@ -128,14 +133,25 @@ class Timeline:
     @cached_property
     def typical_step(self) -> int:
         """The step of median length, which charts show unless asked for another."""
-        by_length = np.argsort(self.step_ms, kind="stable")
-        return self.step_numbers[by_length[(len(by_length) - 1) // 2]]
+        provisional = np.isin(self.step_numbers, self.tables.spans["step"][self.tables.provisional()])
+        rows = np.flatnonzero(~provisional | provisional.all())
+        return self.step_numbers[rows[np.argsort(self.step_ms[rows], kind="stable")[(len(rows) - 1) // 2]]]
+
+    @cached_property
+    def stalls(self) -> NDArray[np.bool_]:
+        """For each step, whether it took far longer than the median, and not for being one of the first."""
+        return (self.step_ms > _STALL * np.median(self.step_ms)) & (np.array(self.step_numbers) >= _FIRST_STEPS)
+
+    @cached_property
+    def stall_ms(self) -> float:
+        """What stalls add to the mean step, if they recur and matter. Medians hide it."""
+        median = float(np.median(self.step_ms))
+        added = float((self.step_ms[self.stalls] - median).sum()) / len(self.step_ms)
+        return added if self.stalls.sum() > 1 and added >= _STALLS_MATTER * median else 0.0
 
     def balanced_link(self) -> Link:
         """The link on which sending the gradients would take as long as computing them: where buckets matter most."""
-        nbytes = sum(parameter.nbytes for parameter in self.facts.parameters) * bus_factor(
-            "all_reduce", max(self.world_size, 2)
-        )
+        nbytes = self.facts.trained_bytes * bus_factor("all_reduce", max(self.world_size, 2))
         backward_ms = self.medians["backward_ms"] / self.settings.accumulate
         return Link(gbps=float(f"{nbytes * 8e-6 / backward_ms:.2g}"), latency_us=50)
 
@@ -158,7 +174,8 @@ class Timeline:
         numbers, count = self.medians, len(self.step_numbers)
         step, comm, exposed = (format_ms(numbers[name]) for name in ("step_ms", "comm_ms", "exposed_ms"))
         what = f"Median of {count:,} steps" if count > 1 else "Step"
-        return f"{what}: {step}, communication {comm}, exposed {exposed}, overlap {numbers['overlap']:.0%}."
+        stalls = f" Stalls add {format_ms(self.stall_ms)} a step." if self.stall_ms else ""
+        return f"{what}: {step}, communication {comm}, exposed {exposed}, overlap {numbers['overlap']:.0%}.{stalls}"
 
     def __repr__(self) -> str:
         return "\n".join([self.title, self.source, self.headline, *self.notes])

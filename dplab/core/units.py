@@ -1,10 +1,10 @@
 """Sizes and times as people read them."""
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 def format_bytes(nbytes: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", MIB), ("KiB", 2**10)):
+    for unit, size in (("GiB", GIB), ("MiB", MIB), ("KiB", 2**10)):
         if nbytes >= size:
             return f"{format_number(nbytes / size)} {unit}"
     return f"{nbytes:.0f} B"

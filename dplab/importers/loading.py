@@ -17,7 +17,9 @@ def load(path: str | PathLike[str]) -> Timeline:
             return _recorded(Recording(source))
         if traces := sorted(file for pattern in ("*.json", "*.json.gz") for file in source.glob(pattern)):
             return load_traces(traces, source.resolve().name)
-        raise ValueError(f"Cannot open {path}: it holds no recording and no trace (*.json or *.json.gz).")
+        inside = sorted({file.parent.name for file in source.glob("*/*.dplab")})
+        hint = f" Pass one of its folders: {', '.join(inside[:8])}." if inside else ""
+        raise ValueError(f"Cannot open {path}: it holds no recording and no trace (*.json or *.json.gz).{hint}")
     if not is_run_file(source):
         return load_traces([source], source.name.partition(".")[0])
     file = RunFile(source)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.flop_counter import FlopCounterMode
 
 from dplab import workloads
@@ -23,7 +24,7 @@ from dplab.worker import torch_private
 from dplab.worker.batches import Batches
 from dplab.worker.ledger import Activations
 from dplab.worker.model import build_module, describe, trainable
-from dplab.worker.step import scalar_loss
+from dplab.worker.step import HALVES, scalar_loss
 
 # A pass over memory does no FLOPs but takes time: on recent GPUs a byte costs as much as about 100 FLOPs.
 _FLOPS_PER_BYTE = 100
@@ -40,12 +41,15 @@ class _Count(NamedTuple):
     ready: dict[int, int]  # backward's FLOPs until each parameter's gradient, in the order of arrival
 
 
-def estimate(workload: Workload | str, *, step_ms: float | None = None, tflops: float | None = None) -> Timeline:
+def estimate(
+    workload: Workload | str, *, step_ms: float | None = None, tflops: float | None = None, autocast: str | None = None
+) -> Timeline:
     """Share out one GPU's step by FLOP counts. Give the step's known time, or the TFLOP/s that it achieves."""
     if (step_ms is None) == (tflops is None):
         raise ValueError("Pass either step_ms, one GPU's known step time, or tflops, the TFLOP/s that it achieves.")
     stated = checks.amount("step_ms", step_ms, "ms") if tflops is None else checks.amount("tflops", tflops, "TFLOP/s")
-    count = _count(workload)
+    settings = Settings(steps=1, autocast=autocast)
+    count = _count(workload, HALVES.get(settings.autocast or ""))
     flops = count.forward + max(count.ready.values())
     if not count.forward:
         raise ValueError("The model has no matrix product or convolution to count; measure it with lab.run.")
@@ -61,7 +65,7 @@ def estimate(workload: Workload | str, *, step_ms: float | None = None, tflops: 
     ready_ms[order] = np.array(list(count.ready.values())) * ms_per_flop
     ready_ms[order] += np.cumsum(nbytes[order]) * _COPY_PASSES * pass_ms_per_byte
 
-    settings = Settings(steps=1)
+    dtypes = " and ".join(dict.fromkeys(parameter.dtype for parameter in parameters))
     facts = Facts(
         workload=count.model.name,
         hardware=Hardware(1, "cuda", "", "an assumed GPU"),
@@ -75,6 +79,7 @@ def estimate(workload: Workload | str, *, step_ms: float | None = None, tflops: 
         notes=(
             f"Estimated from shapes: {format_number(flops / 1e12)} TFLOP a step, scaled to {format_ms(total_ms)} "
             f"on one GPU; {memory_share:.0%} of that is assumed to go to copies and the optimizer.",
+            f"Weights and gradients are {dtypes}, also when they are sent; autocast is {settings.autocast or 'off'}.",
         ),
     )
     facts = msgspec.structs.replace(facts, memory=(formula(facts),))
@@ -94,7 +99,7 @@ def estimate(workload: Workload | str, *, step_ms: float | None = None, tflops: 
     return Timeline(facts, draw_step(one, settings, [0], np.zeros((1, 3)), total_ms, count.samples))
 
 
-def _count(given: Workload | str) -> _Count:
+def _count(given: Workload | str, autocast: torch.dtype | None) -> _Count:
     workloads.check(given)
     workload = workloads.create(given, "meta") if isinstance(given, str) else given
     meta = torch.device("meta")
@@ -113,14 +118,15 @@ def _count(given: Workload | str) -> _Count:
         ready[index] = counter.get_total_flops() - forward
 
     try:
-        with meta, torch_private.shapes_only(), counter:
+        with meta, torch_private.shapes_only(autocast), counter:
             hooks = [
                 p.register_post_accumulate_grad_hook(partial(on_gradient, i)) for i, p in enumerate(named.values())
             ]
             with saved:
                 loss = scalar_loss(workload.loss(module, batch))
             forward = counter.get_total_flops()
-            loss.backward()
+            # As an edge, or the modes above would be off while checkpointed layers run again.
+            torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
     except (RuntimeError, NotImplementedError) as error:
         raise ValueError(
             f"The model cannot run on shapes alone ({str(error).splitlines()[0]}). Remove what depends on values, "

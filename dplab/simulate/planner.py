@@ -1,7 +1,6 @@
 """Choosing buckets: the uniform caps worth trying, and plans with a size for each bucket."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -20,10 +19,15 @@ _MOST_CUTS = 256
 _MOST_BUCKETS = 32
 
 
-def uniform_caps(parameters: Sequence[Parameter], count: int = 40) -> list[float]:
-    """Round sizes, evenly spread on a logarithmic scale up to one that takes the whole model."""
-    whole_mb = sum(parameter.nbytes for parameter in parameters) / MIB
-    caps = np.geomspace(min(SMALLEST_CAP_MB, whole_mb / 64), whole_mb * 1.06, count)
+def cap_range(whole_mb: float, settings: Settings) -> tuple[float, float]:
+    """From a cap that is surely too small to one that takes the whole model."""
+    smallest = max(min(SMALLEST_CAP_MB, whole_mb / 64), settings.smallest_cap_mb)
+    return smallest, max(whole_mb, smallest) * 1.06
+
+
+def uniform_caps(predictor: Predictor, count: int = 40) -> list[float]:
+    """Round sizes, evenly spread on a logarithmic scale."""
+    caps = np.geomspace(*cap_range(predictor.run.facts.trained_bytes / MIB, predictor.run.settings), count)
     return sorted({float(f"{cap:.2g}") for cap in caps})
 
 
@@ -60,7 +64,7 @@ def plans(predictor: Predictor, settings: Settings) -> list[tuple[float, ...]]:
         return []
     ordered = [facts.parameters[index] for index in profile.ready_order]
     own = np.array([parameter.nbytes for parameter in ordered], np.float64)
-    sent = np.array([2 * math.prod(p.shape) for p in ordered], np.float64) if settings.gradient_dtype else own
+    sent = np.array([parameter.sent_bytes(settings, network.world_size) for parameter in ordered], np.float64)
     work_ms = np.maximum.accumulate(profile.ready_ms[profile.ready_order])
     # Gradients come later beside communication; about as much later for any fine cut.
     unlaunched = network._replace(contention=replace(network.contention, launch_ms=0.0))

@@ -1,5 +1,6 @@
 """What one run says about the model itself, with the effects of its own link and buckets taken out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -14,6 +15,8 @@ from dplab.core.timeline import Timeline
 from dplab.simulate.replay import ASSUMED_CONTENTION, Network, copied_out_ms, replay
 
 _FITTING_ROUNDS = 12
+_BISECTIONS = 24
+_CLEAR_ERROR = 0.06  # of the step
 _STEPS_USED = 64
 _NEGLIGIBLE_BYTES = 2**16
 _MAD_TO_SIGMA = 1.4826
@@ -26,6 +29,7 @@ class Profile:
 
     network: Network
     step_ms: float  # as measured
+    tail_error_ms: float  # how much later than `network` says the last all-reduce ended
     data_ms: float
     forward_ms: float
     optimizer_ms: float
@@ -64,31 +68,34 @@ def profile_of(run: Timeline) -> Profile:
     network = _own_network(facts, tables)
     nbytes = np.array(facts.bucket_bytes(), np.float64)
     measured_ready = np.median(_bucket_ready_ms(tables, ranks, len(nbytes))[steps, slowest], axis=0)
+    step_ms, tail_ms = float(np.median(times["step_ms"].mean(1))), _tail_ms(tables, ranks)
+    network = _refitted(network, measured_ready, nbytes, tail_ms, step_ms)
     work_ms = _undisturbed(measured_ready, nbytes, network)
     ready_ms, ready_order = _gradient_times(facts, work_ms)
 
     replayed = replay(work_ms, nbytes, network)
     copy_out_ms = float(np.median(times["copy_out_ms"].mean(1))) / facts.settings.rounds
     own_bytes = np.array([sum(facts.parameters[i].nbytes for i in bucket) for bucket in facts.buckets], np.float64)
-    low, high = 0.0, copy_out_ms / max(own_bytes[-1], 1.0)
-    for _ in range(3 * _FITTING_ROUNDS):
-        middle = (low + high) / 2
-        too_slow = copied_out_ms(replayed, own_bytes, middle) - replayed.end[-1] > copy_out_ms
-        low, high = (low, middle) if too_slow else (middle, high)
+    copy_ms_per_byte = _bisect(
+        lambda rate: copied_out_ms(replayed, own_bytes, rate) - replayed.end[-1] > copy_out_ms,
+        0.0,
+        copy_out_ms / max(own_bytes[-1], 1.0),
+    )
 
     covered = metrics.union(metrics.intervals_of(tables, *metrics.COMPUTE, *COLLECTIVES)).total(len(tables.steps))
     first = tables.only(int(tables.steps["step"][-1])).spans
     broadcasts = first[is_kind(first, "broadcast") & (first["rank"] == first["rank"][0])]
     return Profile(
         network=network,
-        step_ms=float(np.median(times["step_ms"].mean(1))),
+        step_ms=step_ms,
+        tail_error_ms=0.0 if network.idle else tail_ms - replayed.tail_ms,
         data_ms=float(data_ms),
         forward_ms=float(forward_ms),
         optimizer_ms=float(np.median(times["optimizer_ms"][steps, slowest])),
         between_ms=float(np.median(times["step_ms"] - covered.reshape(-1, ranks))),
         ready_ms=ready_ms,
         ready_order=ready_order,
-        copy_ms_per_byte=low,
+        copy_ms_per_byte=copy_ms_per_byte,
         leads_ms=np.maximum(np.median(phases[steps, slowest], axis=0) - np.median(phases, axis=0), 0.0),
         jitter_ms=_jitter_ms(totals),
         buffer_bytes=broadcasts["nbytes"][: len(broadcasts) // facts.settings.rounds].tolist(),
@@ -112,11 +119,10 @@ def _steady(run: Timeline) -> Tables:
         raise ValueError("This run has no step on DDP's final buckets; measure more steps, and not with warmup=0.")
     tables = tables.last(_STEPS_USED)
     spans, ranks = tables.spans, len(np.unique(tables.steps["rank"]))
-    others = spans[is_kind(spans, *COLLECTIVES) & ~is_kind(spans, "broadcast") & (spans["bucket"] < 0)]
-    named_provisional = np.array([name.startswith("provisional") for name in tables.names])[others["name"]]
-    if len(
-        large := others[((others["nbytes"] > _NEGLIGIBLE_BYTES) | ~is_kind(others, "all_reduce")) & ~named_provisional]
-    ):
+    others = spans[
+        is_kind(spans, *COLLECTIVES) & ~is_kind(spans, "broadcast") & (spans["bucket"] < 0) & ~tables.provisional()
+    ]
+    if len(large := others[(others["nbytes"] > _NEGLIGIBLE_BYTES) | ~is_kind(others, "all_reduce")]):
         raise ValueError(
             f"This run has collectives besides DDP's ({KINDS[large['kind'][0]]}), whose cost under other settings "
             "is unknown; measure those settings."
@@ -147,6 +153,34 @@ def _bucket_ready_ms(tables: Tables, ranks: int, buckets: int) -> Floats:
     queued = queued[np.lexsort((queued["order"], queued["rank"], queued["step"]))]
     ready: Floats = queued["start_ms"].reshape(len(tables.steps), -1)[:, -buckets:] - backward
     return ready.reshape(-1, ranks, buckets)
+
+
+def _tail_ms(tables: Tables, ranks: int) -> float:
+    """From the last gradient to the end of the last all-reduce, on the rank that waits least."""
+    spans = tables.spans
+    sent = spans["end_ms"][is_kind(spans, "all_reduce") & (spans["bucket"] >= 0)].reshape(len(tables.steps), -1)
+    backward = spans["end_ms"][is_kind(spans, "backward")].reshape(len(tables.steps), -1)
+    return float(np.median((sent.max(1) - backward.max(1)).reshape(-1, ranks).min(1)))
+
+
+def _refitted(network: Network, ready_ms: Floats, nbytes: Floats, tail_ms: float, step_ms: float) -> Network:
+    """Where the run clearly contradicts its link's figures, the run is right."""
+
+    def replayed_ms(slower: float) -> float:
+        own = network._replace(slower=slower)
+        return replay(_undisturbed(ready_ms, nbytes, own), nbytes, own).tail_ms
+
+    if network.idle or abs(replayed_ms(1.0) - tail_ms) < _CLEAR_ERROR * step_ms:
+        return network
+    doublings = _bisect(lambda doublings: replayed_ms(2**doublings) > tail_ms, -6.0, 6.0)
+    return network._replace(slower=2**doublings)
+
+
+def _bisect(too_high: Callable[[float], bool], low: float, high: float) -> float:
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (low, middle) if too_high(middle) else (middle, high)
+    return low
 
 
 def _undisturbed(measured_ms: Floats, nbytes: Floats, network: Network) -> Floats:
@@ -208,4 +242,5 @@ def _fitted_link(facts: Facts, tables: Tables) -> Link:
         gbps=max(rates) * bus_factor("all_reduce", facts.hardware.world_size) * 8e-6,
         latency_us=_FITTED_LATENCY_US.get(facts.hardware.backend, 0.0),
         name="a link fitted to the run",
+        curve_ranks=facts.hardware.world_size,
     )

@@ -22,6 +22,7 @@ class Network(NamedTuple):
     link: Link | None  # None: communication is free
     contention: Contention
     world_size: int
+    slower: float = 1.0  # than the link's figures say
 
     @property
     def idle(self) -> bool:
@@ -34,7 +35,7 @@ class Network(NamedTuple):
     def times_ms(self, kind: str, nbytes: Floats | float) -> Floats:
         if self.link is None:
             return np.zeros_like(nbytes, np.float64)
-        return self.link.times_ms(kind, nbytes, self.world_size)
+        return self.link.times_ms(kind, nbytes, self.world_size) * self.slower
 
 
 class Replay(NamedTuple):
@@ -42,6 +43,10 @@ class Replay(NamedTuple):
 
     ready: Floats
     end: Floats
+
+    @property
+    def tail_ms(self) -> float:
+        return float(self.end[-1] - self.ready[-1])
 
 
 def replay(work_ms: Floats, nbytes: Floats, network: Network, kind: str = "all_reduce") -> Replay:

@@ -1,7 +1,5 @@
 """The step of the strategies that keep a whole replica on each rank."""
 
-import math
-
 import numpy as np
 
 from dplab.core import buckets
@@ -18,15 +16,22 @@ class Replicated:
     def __init__(self, facts: Facts, profile: Profile) -> None:
         self._facts, self._profile = facts, profile
         self._own_bytes = np.array([parameter.nbytes for parameter in facts.parameters], np.float64)
-        self._elements = np.array([math.prod(parameter.shape) for parameter in facts.parameters], np.float64)
+        self._sent: dict[str | None, Floats] = {}
+
+    def _sent_bytes(self, settings: Settings) -> Floats:
+        """Of each parameter's gradient."""
+        if settings.gradient_dtype not in self._sent:
+            sizes = [parameter.sent_bytes(settings, 1) for parameter in self._facts.parameters]
+            self._sent[settings.gradient_dtype] = np.array(sizes, np.float64)
+        return self._sent[settings.gradient_dtype]
 
     def step(self, settings: Settings, network: Network, slowdown: float) -> tuple[buckets.Layout, Round]:
-        profile, strategy = self._profile, settings.strategy
+        profile, traits = self._profile, settings.traits
         layout = buckets.layout(self._facts.parameters, profile.ready_order, settings)
         members = np.fromiter((index for bucket in layout for index in bucket), np.intp)
         firsts = np.cumsum([0, *map(len, layout[:-1])])
         own_bytes = np.add.reduceat(self._own_bytes[members], firsts)
-        sent_bytes = 2 * np.add.reduceat(self._elements[members], firsts) if settings.gradient_dtype else own_bytes
+        sent_bytes = np.add.reduceat(self._sent_bytes(settings)[members], firsts)
 
         work_ms = np.maximum.reduceat(profile.ready_ms[members], firsts) * slowdown
         if not settings.can_change_buckets:  # nothing is sent until backward has ended
@@ -34,17 +39,17 @@ class Replicated:
         # A cast costs about as much as a copy: one before the collective, one after.
         casts = bool(settings.gradient_dtype) - bool(self._facts.settings.gradient_dtype)
         work_ms = np.maximum.accumulate(work_ms) + casts * profile.copy_ms_per_byte * np.cumsum(own_bytes)
-        kind = "gather" if strategy == "parameter-server" else "all_reduce"
+        kind = "gather" if traits.has_server else "all_reduce"
         replayed = replay(np.maximum.accumulate(work_ms), sent_bytes, network, kind)
-        copies = {"bucketed": 0, "parameter-server": network.world_size}.get(strategy, 2.0**casts)
+        copies = 0 if settings.gradients_in_buckets else network.world_size if traits.has_server else 2.0**casts
 
         optimizer_ms, after_kind, after_bytes = profile.optimizer_ms, "scatter", own_bytes[:0]
-        if strategy == "parameter-server":
+        if traits.has_server:
             optimizer_ms, after_bytes = optimizer_ms + 2 * profile.copy_ms_per_byte * own_bytes.sum(), own_bytes
-        elif strategy == "zero1":
+        elif traits.stage == 1:
             after_kind, after_bytes = "broadcast", self._shares(network.world_size)
             optimizer_ms *= after_bytes.max() / own_bytes.sum()
-        buffers = profile.buffer_bytes if "forward_sync_buffers" in settings.traits.own_settings else []
+        buffers = profile.buffer_bytes if "forward_sync_buffers" in traits.own_settings else []
         return layout, Round(
             data_ms=profile.data_ms * slowdown,
             broadcasts=[(nbytes, float(network.times_ms("broadcast", nbytes))) for nbytes in buffers],

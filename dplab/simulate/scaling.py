@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dplab.core.link import Link
+from dplab.core.presets import as_link
 from dplab.core.timeline import Timeline
 from dplab.simulate.simulator import Predictor
 
@@ -26,14 +27,15 @@ def scaling_table(
     predictor = Predictor(run)
     world_sizes = list(world_sizes)
     rows = []
-    for given in [links] if isinstance(links, Link | str) else links:
-        settings = predictor.settings(link=given, **changes)
-        assert settings.link
+    chosen = [as_link(link) for link in ([links] if isinstance(links, Link | str) else links)]
+    names = [str(link) for link in chosen]
+    for link, name in zip(chosen, names, strict=True):
+        settings = predictor.settings(link=link, **changes)
         alone_ms = predictor.step_ms(settings, 1)
         for ranks in world_sizes:
             step_ms = predictor.step_ms(settings, ranks)
             rows.append({
-                "link": str(settings.link),
+                "link": name if names.count(name) == 1 else f"{name}, {link.latency_us:g} µs, {link.algorithm}",
                 "world_size": ranks,
                 "step_ms": step_ms,
                 "samples_per_s": predictor.samples(settings) * ranks / step_ms * 1e3,

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from dplab.core.buckets import Layout
 from dplab.core.facts import Facts
-from dplab.core.memory import padded_bytes
 from dplab.core.settings import Settings
 from dplab.core.tables import Span
 from dplab.simulate.profile import Profile
@@ -56,7 +55,7 @@ class _Schedule:
             self.now = until
 
 
-def _units(facts: Facts, profile: Profile, ranks: int) -> tuple[list[_Unit], _Unit]:
+def _units(facts: Facts, profile: Profile, settings: Settings, ranks: int) -> tuple[list[_Unit], _Unit]:
     """The blocks in the order of backward, and the root."""
     members = defaultdict(list)
     for index, parameter in enumerate(facts.parameters):
@@ -67,7 +66,11 @@ def _units(facts: Facts, profile: Profile, ranks: int) -> tuple[list[_Unit], _Un
     order = sorted(done, key=lambda block: (done[block], -block))
     marks = [0.0, *(done[block] for block in order), 1.0]
     *blocks, root = (
-        _Unit(tuple(members[block]), sum(padded_bytes(facts.parameters[i], ranks) for i in members[block]), end - start)
+        _Unit(
+            tuple(members[block]),
+            sum(facts.parameters[i].sent_bytes(settings, ranks) for i in members[block]),
+            end - start,
+        )
         for block, start, end in zip([*order, _ROOT], marks, marks[1:], strict=False)
     )
     return blocks, root
@@ -77,11 +80,11 @@ def sharded_step(
     facts: Facts, profile: Profile, settings: Settings, network: Network, slowdown: float
 ) -> tuple[Layout, list[Span], float]:
     """The buckets, the slowest rank's spans, and their length."""
-    if facts.frozen_bytes > 0.01 * sum(parameter.nbytes for parameter in facts.parameters):
+    if facts.frozen_bytes > 0.01 * facts.trained_bytes:
         raise ValueError(
             f"FSDP also gathers frozen weights, which this run does not list; measure {settings.strategy}."
         )
-    blocks, root = _units(facts, profile, network.world_size)
+    blocks, root = _units(facts, profile, settings, network.world_size)
     # On a CPU, FSDP has no streams: each collective blocks.
     schedule = _Schedule(network, blocking=facts.hardware.device == "cpu")
 

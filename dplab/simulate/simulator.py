@@ -19,8 +19,16 @@ from dplab.simulate.replay import ASSUMED_CONTENTION, Network
 from dplab.simulate.replicated import Replicated
 from dplab.simulate.sharded import sharded_step
 
-MODELLED = ("strategy", "bucket_cap_mb", "bucket_cap_mb_list", "link", "accumulate", "no_sync", "gradient_dtype")
-STRATEGIES = ("ddp", "naive", "bucketed", "parameter-server", "horovod-style", "zero1", "zero2", "zero3")
+MODELLED = (
+    "strategy",
+    "bucket_cap_mb",
+    "bucket_cap_mb_list",
+    "link",
+    "accumulate",
+    "no_sync",
+    "gradient_dtype",
+    "gradient_as_bucket_view",
+)
 LARGEST_WORLD = 2**16
 RANKS_DRAWN = 8
 
@@ -54,12 +62,16 @@ class Predictor:
             raise ValueError(
                 "This trace gives the buckets' sizes, not each gradient's; record it with record_shapes=True."
             )
-        if settings.traits.stage >= 2 and self.run.facts.origin == "imported":
+        if settings.traits.sharder and self.run.facts.origin == "imported":
             raise ValueError(
                 "A trace does not show the model's blocks; use dplab.record or lab.run, and predict from that."
             )
+        if self.run.settings.compile and not own.compile:
+            raise ValueError(
+                f"This run was compiled, and {own.strategy} would not be; predict from a run that was not."
+            )
         for name in changes:
-            modelled = name in MODELLED and (name != "strategy" or settings.strategy in STRATEGIES)
+            modelled = name in MODELLED and (name != "strategy" or settings.traits.predictable)
             if not modelled and (name == "strategy" or getattr(settings, name) != getattr(own, name)):
                 raise ValueError(
                     f"The effect of {name}={changes[name]!r} cannot be predicted; "
@@ -87,7 +99,9 @@ class Predictor:
                 "This run measured no real link; pass link= a preset such as 'ethernet-10g', a dplab.Link, "
                 "or the result of lab.calibrate()."
             )
-        return Network(link, (link and link.contention) or own.contention, ranks)
+        return Network(
+            link, (link and link.contention) or own.contention, ranks, own.slower if link == own.link else 1.0
+        )
 
     def step_ms(self, settings: Settings, world_size: int | None = None) -> float:
         return self._simulate(settings, self.network(settings, world_size)).step_ms
@@ -115,7 +129,7 @@ class Predictor:
         lag_ms = self._extra_lag_ms(network.world_size) / np.sqrt(settings.accumulate / settings.rounds)
         slowdown = max(1 + lag_ms / (profile.data_ms + profile.forward_ms + profile.backward_ms), 0.5)
 
-        if settings.traits.stage >= 2:
+        if settings.traits.sharder:
             layout, spans, length_ms = sharded_step(self.run.facts, profile, settings, network, slowdown)
             step_ms = length_ms + profile.between_ms
 
@@ -126,6 +140,8 @@ class Predictor:
 
         layout, one = self._replicated.step(settings, network, slowdown)
         step_ms = one.step_ms(settings.accumulate, settings.rounds) + profile.between_ms + self._unexplained_ms
+        if not network.idle and network.link == profile.network.link:
+            step_ms += settings.rounds * max(profile.tail_error_ms, -one.buckets.tail_ms)
         return _Outcome(
             layout,
             network,
@@ -155,9 +171,13 @@ class Predictor:
         assumptions = list(filter(None, [_extrapolation(outcome)]))
         if not network.idle and network.contention is ASSUMED_CONTENTION[facts.hardware.device]:
             assumptions.append("How much communication slows compute is assumed; lab.calibrate() measures it.")
+        if not network.idle and network.slower != 1:
+            assumptions.append(f"As in the run, transfers take {network.slower:.2g} times what the link's figures say.")
+        if facts.settings.gradient_as_bucket_view and not settings.gradient_as_bucket_view:
+            assumptions.append("The run had bucket views, so the cost of copying gradients is left out.")
         if network.world_size > RANKS_DRAWN:
             assumptions.append(
-                f"{RANKS_DRAWN} ranks stand for the {network.world_size:,}: typical ones and the slowest."
+                f"Its tables hold {RANKS_DRAWN} of the {network.world_size:,} ranks: typical ones and the slowest."
             )
         predicted = msgspec.structs.replace(
             facts,
@@ -179,6 +199,6 @@ def _extrapolation(outcome: _Outcome) -> str | None:
 
 def predict(run: Timeline, *, world_size: int | None = None, **changes: Any) -> Timeline:
     """The step that `run` would take with another bucket size or list, world size, link, strategy,
-    accumulation count or gradient dtype. What is not named stays as it was."""
+    accumulation count, gradient dtype or bucket views. What is not named stays as it was."""
     predictor = Predictor(run)
     return predictor.timeline(predictor.settings(**changes), world_size)

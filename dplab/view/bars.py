@@ -30,15 +30,23 @@ class Bar(NamedTuple):
     buckets: tuple[int, int] | None = None  # first and last
 
 
-def lanes(run: Timeline, step: Tables) -> dict[int, str]:
-    """The ranks to draw and their names. Of many, three say more than all."""
+def lanes(run: Timeline, step: Tables) -> dict[int, tuple[str, str]]:
+    """The ranks to draw, with the names of their two lanes. Of many, two say more than all."""
     ranks = step.steps["rank"].tolist()
+    if run.world_size > 2 and run.facts.origin == "predicted" and _all_alike(step):
+        return {ranks[0]: ("all ranks", "")}
     if run.world_size <= MOST_RANKS:
-        return {rank: f"rank {rank}" for rank in ranks}
+        return {rank: (f"rank {rank}", "") for rank in ranks}
     times = metrics.per_rank_step(step)
     by_work = np.argsort(times["data_ms"] + times["forward_ms"] + times["backward_ms"], kind="stable")
     roles = {by_work[len(ranks) // 2]: "typical", by_work[-1]: "slowest"}
-    return {ranks[row]: f"rank {ranks[row]}<br>({role})" for row, role in roles.items()}
+    return {ranks[row]: (role, f"(rank {ranks[row]})") for row, role in roles.items()}
+
+
+def _all_alike(step: Tables) -> bool:
+    """Every rank of a prediction has the same number of spans."""
+    times = np.stack([step.spans[edge].reshape(len(step.steps), -1) for edge in ("start_ms", "end_ms")], 1)
+    return bool((times == times[0]).all())
 
 
 def bars(run: Timeline, step: Tables, tops: dict[int, float], axis_ms: float) -> Iterator[Bar]:
@@ -136,6 +144,8 @@ def _communication(
             yield Bar("queued", ready, start, top + 0.1, 0.16, "", hover, inside)
         if start < join:
             yield Bar("peer wait", start, join, y, height, "", hover, inside)
+        if end == start:  # as on one rank, in a prediction
+            continue
         if inside:
             yield Bar("transfer", join, end, y, height, str(head.bucket), hover, inside)
         else:

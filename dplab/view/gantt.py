@@ -29,7 +29,7 @@ TRACES: dict[str, tuple[dict[str, Any], str]] = {
 }
 _HEADING_PX, _LINE_PX = 42, 17
 _MARGIN: dict[str, Any] = {
-    "l": 112,
+    "l": 124,
     "r": 12,
     "t": 46,
     "b": 42,
@@ -75,9 +75,8 @@ def draw(panels: Sequence[Panel], axis_ms: float) -> Drawing:
         y += _HEADING_PX / lane_px
         headings.append(style.caption(_heading(panel), y=y, yref="y"))
         tops = {rank: y + position * RANK_HEIGHT for position, rank in enumerate(ranks)}
-        for rank, name in ranks.items():
-            rank_name, _, role = name.partition("<br>")
-            ticks |= {tops[rank] + 0.5: f"<b>{rank_name}</b> compute", tops[rank] + 1.6: f"{role} comm"}
+        for rank, (name, aside) in ranks.items():
+            ticks |= {tops[rank] + 0.5: f"<b>{name}</b> compute", tops[rank] + 1.6: f"{aside} comm"}
         for bar in bars(panel.run, step, tops, axis_ms):
             by_trace[bar.trace].append(bar)
         y += len(ranks) * RANK_HEIGHT

@@ -6,9 +6,10 @@ import plotly.graph_objects as go
 
 from dplab.analysis.zero import zero_memory
 from dplab.core import checks
+from dplab.core.comparison import Comparison
 from dplab.core.memory import PARTS, formula
 from dplab.core.timeline import Timeline
-from dplab.core.units import MIB, format_number, plural
+from dplab.core.units import GIB, MIB, format_number, plural
 from dplab.view import style
 
 _COLOURS = dict(zip(PARTS, (style.BLUE, style.SKY, style.ORANGE, style.GREEN, style.PURPLE), strict=True))
@@ -22,20 +23,17 @@ def memory_chart(*runs: Timeline, capacity_gb: float | None = None) -> go.Figure
             "Pass Timelines from lab.run, or predictions from them; recordings and traces count no memory."
         )
     bars = []
-    for run in runs:
-        name = style.plain(run.settings.describe())
+    for run, name in zip(runs, map(style.plain, Comparison(*runs).labels), strict=True):
         if run.facts.origin != "predicted":
             bars.append((f"<b>{name}</b> measured", max(run.facts.memory, key=lambda own: own.total)))
         label = f"<b>{name}</b> predicted" if run.facts.origin == "predicted" else "formula"
         bars.append((label, formula(run.facts)))
     large = bool(capacity_gb) or max(own.total for _, own in bars) > 2e9
-    unit, size = ("GB", 1e9) if large else ("MiB", MIB)
+    unit, size = ("GiB", GIB) if large else ("MiB", MIB)
     rows = [(label, {part: getattr(own, part) / size for part in PARTS}) for label, own in bars]
-    sources = "; ".join(dict.fromkeys(run.source for run in runs))
-    heading = (
-        f"<b>Memory of the fullest rank</b>; a formula takes its activations from the run<br>{style.plain(sources)}"
-    )
-    return _stacked(rows, heading, unit, capacity_gb)
+    sources = dict.fromkeys(run.source for run in runs if run.facts.origin != "predicted")
+    heading = f"<b>Memory of the fullest rank</b><br>{style.plain('; '.join(sources) or 'predicted')}"
+    return _stacked(rows, heading, unit, size, capacity_gb)
 
 
 def zero_chart(
@@ -47,13 +45,19 @@ def zero_chart(
         f"<b>{format_number(parameters / 1e9)} billion parameters on {plural(world_size, 'rank')}</b>, {precision} "
         "precision, Adam<br>by formula: model state only, without activations"
     )
-    return _stacked([(str(stage), dict(row)) for stage, row in table.iterrows()], heading, "GB", capacity_gb)
+    return _stacked([(str(stage), dict(row)) for stage, row in table.iterrows()], heading, "GB", 1e9, capacity_gb)
 
 
 def _stacked(
-    rows: Sequence[tuple[str, Mapping[str, float]]], heading: str, unit: str, capacity_gb: float | None
+    rows: Sequence[tuple[str, Mapping[str, float]]],
+    heading: str,
+    unit: str,
+    unit_bytes: float,
+    capacity_gb: float | None,
 ) -> go.Figure:
     places, totals = list(range(len(rows))), [sum(parts.values()) for _, parts in rows]
+    # A card that is sold as 80 GB has 80 GiB.
+    capacity = 0.0 if capacity_gb is None else checks.amount("capacity_gb", capacity_gb, "GB") * GIB / unit_bytes
     hover = f"%{{x:,.3r}} {unit}"
     traces = [
         go.Bar(
@@ -79,7 +83,7 @@ def _stacked(
             margin={"l": 20, "r": 12, "t": 62, "b": 80},
             legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"},
             annotations=[style.caption(heading, yshift=18), *ends],
-            xaxis=style.axis(f"{unit} on one rank", range=[0, 1.1 * max(*totals, capacity_gb or 0)]),
+            xaxis=style.axis(f"{unit} on one rank", range=[0, 1.1 * max(*totals, capacity)]),
             yaxis={
                 "tickvals": places,
                 "ticktext": [f"{label} " for label, _ in rows],
@@ -90,12 +94,11 @@ def _stacked(
             },
         ),
     )
-    if capacity_gb is not None:
-        card = f"card: {checks.amount('capacity_gb', capacity_gb, 'GB'):g} GB"
+    if capacity:
         figure.add_vline(
-            capacity_gb,
+            capacity,
             line={"color": style.VERMILION, "dash": "dash"},
-            annotation_text=card,
+            annotation_text=f"card: {capacity_gb:g} GiB",
             annotation_position="top",
         )
     return figure

@@ -31,8 +31,8 @@ def mime_bundle(figure: go.Figure, shown: object) -> dict[str, Any]:
 
 def show_comparison(comparison: Comparison) -> None:
     printed = comparison.printed_table()
-    display(mime_bundle(gantt(*comparison), comparison), raw=True)
     display(HTML(table(["", *printed.columns], printed.itertuples())))
+    display(mime_bundle(gantt(*comparison), comparison), raw=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

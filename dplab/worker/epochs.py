@@ -63,11 +63,10 @@ class Norms(Observer):
 
     @staticmethod
     def available(job: Job, settings: Settings) -> bool:
-        whole_buckets = settings.strategy in ("ddp", "naive", "bucketed", "horovod-style", "zero1")
         changed = settings.gradient_dtype or settings.powersgd_rank or settings.autocast == "fp16"
         sparse = any(parameter.sparse for parameter in job.description.parameters)
         independent = dist.get_world_size() > 1 and settings.distributed_sampler and settings.rounds == 1
-        return whole_buckets and independent and not changed and not sparse
+        return settings.traits.sees_whole_gradients and independent and not changed and not sparse
 
     def on_bucket(self, bucket: Tensor) -> None:
         # A bucket holds the gradient already divided by the number of ranks.

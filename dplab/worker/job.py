@@ -40,7 +40,7 @@ class Job:
         if workload.has_dataset:
             self.description = self.description._replace(dataset=(len(workload.data), self.batches.size))
         self.steps_done = 0
-        self._shards_tensors = settings.traits.stage >= 2 or settings.strategy.startswith("deepspeed")
+        self._shards_tensors = bool(settings.traits.sharder)
         self.optimizer: torch.optim.Optimizer | None = None
         self.ready_order: list[torch.Tensor] = []  # of the gradients, if earlier steps have shown it
         self.strategy: Strategy | None = None

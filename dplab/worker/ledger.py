@@ -56,7 +56,9 @@ class Ledger(Observer):
 
     def on_phase(self, phase: str) -> None:
         strategy = self._strategy
-        if phase == "forward":
+        if phase == "data":  # what earlier micro-batches have left
+            self._gradients = Storages().add(strategy.gradients())
+        elif phase == "forward":
             self._sent.clear()
             self._saved = Activations()
             self._saved.__enter__()
@@ -66,7 +68,7 @@ class Ledger(Observer):
             self._gathered = Storages().add(strategy.gathered())
         elif phase == "optimizer":
             storages = Storages()
-            self._gradients = storages.add(strategy.gradients())
+            self._gradients = max(self._gradients, storages.add(strategy.gradients()))
             self._buckets = storages.add([*self._sent, *strategy.buffers()])
             self._sent.clear()
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import cloudpickle
 import torch
-import torch._dynamo  # DDP and the optimizers import it on first use; that belongs to start-up
 
 from dplab.core import messages
 from dplab.core.board import Board

@@ -10,7 +10,7 @@ from dplab.worker.job import Job
 from dplab.worker.probe import Probe
 from dplab.worker.strategies.base import MissingGradients, Strategy
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMES_SHOWN = 8
 
 
@@ -45,7 +45,7 @@ def train_step(job: Job, strategy: Strategy, settings: Settings, scaler: torch.G
 
 
 def autocast(device: torch.device, settings: Settings) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, _AUTOCAST[settings.autocast]) if settings.autocast else nullcontext()
+    return torch.autocast(device.type, HALVES[settings.autocast]) if settings.autocast else nullcontext()
 
 
 def scalar_loss(loss: object) -> torch.Tensor:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch._dynamo  # DDP and the optimizers import it on first use; that belongs to start-up
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
@@ -15,6 +16,10 @@ OLDER_GROUP_METHODS = {
     "_reduce_scatter_base": "reduce_scatter_single",
     "alltoall_base": "all_to_all_single",
 }
+# Of CUDA's autocast lists, the operators that decide a model's activations.
+_AUTOCAST_DOWN = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d",
+                  "conv3d", "scaled_dot_product_attention"}  # fmt: skip
+_AUTOCAST_UP = {"layer_norm", "group_norm", "softmax", "log_softmax", "cross_entropy", "mse_loss", "pow"}
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:
@@ -111,24 +116,32 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-class _FusedAttention(TorchFunctionMode):
-    """On shapes alone torch would keep each score matrix for backward; a GPU's fused kernel keeps none."""
+class _AsOnAGpu(TorchFunctionMode):
+    """On shapes alone torch ignores autocast, and keeps each matrix of attention scores, as no fused kernel does."""
+
+    def __init__(self, autocast: torch.dtype | None) -> None:
+        super().__init__()
+        self._autocast = autocast
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention and len(args) >= 3 and args[0].dim() == 4:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if self._autocast and name in _AUTOCAST_DOWN | _AUTOCAST_UP:
+            dtype = self._autocast if name in _AUTOCAST_DOWN else torch.float32
+            args = [own.to(dtype) if torch.is_tensor(own) and own.is_floating_point() else own for own in args]
+        if name == "scaled_dot_product_attention" and len(args) >= 3 and args[0].dim() == 4:
             query, *shared = args[:3]
             heads = query.shape[1]
             key, value = (
                 own if own.shape[1] == heads else own.repeat_interleave(heads // own.shape[1], 1) for own in shared
             )
             return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
-        return function(*args, **(kwargs or {}))
+        return function(*args, **kwargs)
 
 
 @contextmanager
-def shapes_only() -> Iterator[None]:
+def shapes_only(autocast: torch.dtype | None) -> Iterator[None]:
     """Libraries skip their checks of values on fake tensors, and not on plain meta tensors."""
-    with FakeTensorMode(allow_non_fake_inputs=True), _FusedAttention():
+    with FakeTensorMode(allow_non_fake_inputs=True), _AsOnAGpu(autocast):
         yield
 
 

@@ -11,7 +11,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         return
     needless = (rounds - 1) / rounds
     exposed_ms = evidence.exposed_ms(evidence.collectives["bucket"] >= 0) * needless
-    evidence.explained_ms += exposed_ms
     if evidence.settings.traits.stage >= 2:
         fix = "call model.set_requires_gradient_sync(False) for all but the last, if the whole gradients fit."
     else:
@@ -22,4 +21,5 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         f"A step averages them {rounds} times, where once would do.",
         exposed_ms + evidence.medians["copy_out_ms"] * needless,
         fix,
+        explains_ms=exposed_ms,
     )

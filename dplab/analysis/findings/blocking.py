@@ -1,4 +1,4 @@
-"""Collectives that stop forward or backward: buffer broadcasts and synchronised BatchNorm."""
+"""Collectives that hold compute up: buffer broadcasts, synchronised BatchNorm, and the loop's own."""
 
 from collections.abc import Iterator
 
@@ -10,11 +10,15 @@ from dplab.core.units import format_bytes
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    collectives = evidence.collectives
+    yield from _buffers(evidence)
+    if not evidence.settings.traits.sharder:
+        yield from _others(evidence)
+
+
+def _buffers(evidence: Evidence) -> Iterator[Finding]:
     buffers = evidence.named("buffers")
     if evidence.matters(cost_ms := evidence.exposed_ms(buffers), 0.05):
-        evidence.explained_ms += cost_ms
-        nbytes = collectives["nbytes"][buffers].sum() / len(evidence.run.tables.steps)
+        nbytes = evidence.collectives["nbytes"][buffers].sum() / len(evidence.run.tables.steps)
         yield Finding(
             "buffer_broadcast",
             "Broadcasting buffers is costly",
@@ -22,10 +26,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             cost_ms,
             "pass forward_sync_buffers=False (broadcast_buffers=False before torch 2.13), if the buffers are "
             "constants or may differ between ranks.",
+            explains_ms=cost_ms,
         )
 
-    if evidence.settings.traits.stage >= 2 or evidence.settings.strategy.startswith("deepspeed"):
-        return
+
+def _others(evidence: Evidence) -> Iterator[Finding]:
+    collectives = evidence.collectives
     own = is_kind(collectives, "all_reduce", "all_gather") & (collectives["bucket"] < 0)
     spans = evidence.run.tables.spans
     forwards = spans[(spans["kind"] == KIND["forward"]) & (spans["rank"] == evidence.ranks[0])]
@@ -33,14 +39,19 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     inside = np.searchsorted(forwards["start_ms"], starts) - np.searchsorted(forwards["end_ms"], starts)
     # Each of them also waits for the slowest rank; that is their cost unless one rank is always the slowest.
     straggles = any(finding.name == "straggler" for finding in evidence.found)
-    if inside.sum() >= max(len(forwards), 1) and evidence.matters(
-        cost_ms := evidence.exposed_ms(own, with_peer_wait=not straggles), 0.08
-    ):
-        evidence.explained_ms += evidence.exposed_ms(own)
-        yield Finding(
-            "sync_batch_norm",
-            "Synchronised BatchNorm, or a layer like it, is costly",
-            f"{evidence.count_per_step(own)} collectives stop forward and backward, for {evidence.share(cost_ms)}.",
-            cost_ms,
-            "use plain BatchNorm if each rank has about 16 samples or more, or else GroupNorm.",
-        )
+    cost_ms = evidence.exposed_ms(own, with_peer_wait=not straggles)
+    if not evidence.matters(cost_ms, 0.08):
+        return
+    count, share = evidence.count_per_step(own), evidence.share(cost_ms)
+    if inside.sum() >= max(len(forwards), 1):
+        name, title = "sync_batch_norm", "Synchronised BatchNorm, or a layer like it, is costly"
+        seen = f"{count} collectives stop forward and backward, for {share}."
+        fix = "use plain BatchNorm if each rank has about 16 samples or more, or else GroupNorm."
+    elif (collectives["bucket"] >= 0).any():  # else these may be the gradients' own
+        name, title = "extra_collectives", "The loop's own collectives are costly"
+        nbytes = collectives["nbytes"][own].sum() / len(evidence.run.tables.steps)
+        seen = f"Besides its buckets, a step has {count:,}, of {format_bytes(nbytes)} in all, for {share}."
+        fix = "remove any all-reduce of gradients, which DDP has averaged; join metrics in one tensor, every few steps."
+    else:
+        return
+    yield Finding(name, title, seen, cost_ms, fix, explains_ms=evidence.exposed_ms(own))

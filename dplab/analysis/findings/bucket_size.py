@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dplab.analysis.evidence import Evidence, Finding
 from dplab.core.tables import is_kind
 from dplab.simulate.planner import layout_of, uniform_caps
+from dplab.simulate.simulator import Predictor
 
 _COUNTLESS = 100
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    yield from _predicted(evidence) if evidence.predictor else _counted(evidence)
+    predictor = evidence.predictor if evidence.facts.knows_each_gradient else None
+    yield from _predicted(evidence, predictor) if predictor else _counted(evidence)
 
 
 def _counted(evidence: Evidence) -> Iterator[Finding]:
@@ -22,34 +24,29 @@ def _counted(evidence: Evidence) -> Iterator[Finding]:
         and not evidence.explained_ms
         and evidence.matters(cost_ms := evidence.exposed_ms(all_reduces), 0.08)
     ):
-        evidence.explained_ms += cost_ms
         yield Finding(
             "buckets_too_small",
             "The buckets are too small",
             f"A step has {count:,} all-reduces. The cost is their exposed time, of which larger ones save a part.",
             cost_ms,
             "send gradients in buckets of several MiB, as DistributedDataParallel does by default.",
+            explains_ms=cost_ms,
         )
 
 
-def _predicted(evidence: Evidence) -> Iterator[Finding]:
-    if (
-        not (predictor := evidence.predictor)
-        or predictor.profile.network.idle
-        or not evidence.facts.knows_each_gradient
-    ):
+def _predicted(evidence: Evidence, predictor: Predictor) -> Iterator[Finding]:
+    if predictor.profile.network.idle:
         return
     own = (
         evidence.settings.changed(no_sync=True)
         if evidence.settings.rounds > 1 and not evidence.settings.static_graph
         else evidence.settings
     )
-    tried = {cap: predictor.step_ms(own.changed(bucket_cap_mb=cap)) for cap in uniform_caps(evidence.facts.parameters)}
+    tried = {cap: predictor.step_ms(own.changed(bucket_cap_mb=cap)) for cap in uniform_caps(predictor)}
     cap = min(tried, key=lambda cap: (round(tried[cap] / evidence.step_ms, 2), -cap))
     gain_ms = predictor.step_ms(own) - tried[cap]
     if not evidence.matters(gain_ms, 0.08):
         return
-    evidence.explained_ms += gain_ms
     count = len(evidence.facts.buckets)
     fewer = len(layout_of(predictor, own.changed(bucket_cap_mb=cap))) < count
     reason = (
@@ -61,4 +58,5 @@ def _predicted(evidence: Evidence) -> Iterator[Finding]:
         f"There {'is' if count == 1 else 'are'} {count:,}, and {reason}. The cost is predicted.",
         gain_ms,
         f"pass bucket_cap_mb={cap:g}; lab.tune confirms it by measurement.",
+        explains_ms=gain_ms,
     )

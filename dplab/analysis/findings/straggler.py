@@ -1,4 +1,4 @@
-"""One rank that keeps the others waiting."""
+"""A rank that keeps the others waiting: always the same, or each in turn."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _PHASES = {
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     # Where ranks share out the optimizer's work, it is unequal by design.
-    unequal = evidence.settings.strategy in ("parameter-server", "zero1")
+    unequal = evidence.settings.traits.has_server or evidence.settings.traits.stage == 1
     phases = {name: evidence.times[f"{name}_ms"] for name in _PHASES if not (unequal and name == "optimizer")}
     work = np.sum(list(phases.values()), axis=0)
     if len(evidence.ranks) < 2 or len(work) < 3:
@@ -26,6 +26,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
     def lag_ms(times: np.ndarray) -> float:
         return float(np.median(times[:, slowest] - np.median(np.delete(times, slowest, axis=1), axis=1)))
+
+    def wait_ms(times: np.ndarray) -> float:
+        return float(np.median(times.max(1) - times.mean(1)))
 
     last_share = float(np.mean(work.argmax(1) == slowest))
     if evidence.matters(lag_ms(work), 0.12) and last_share >= 0.75:
@@ -38,4 +41,13 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             lag_ms(work),
             _PHASES[phase],
             rank,
+        )
+    elif evidence.matters(cost_ms := wait_ms(work), 0.15):
+        phase = max(phases, key=lambda name: wait_ms(phases[name]))
+        yield Finding(
+            "uneven_work",
+            f"The ranks' work is uneven in {phase}",
+            f"Which rank is last changes from step to step, and waiting for it takes {evidence.share(cost_ms)}.",
+            cost_ms,
+            "give the ranks equal work in each step: group samples by length, or pack them to one length.",
         )

@@ -13,11 +13,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     tensor, cost_ms = tail
     nbytes = evidence.facts.sent_bytes(tensor)
     if evidence.matters(cost_ms, 0.1) and nbytes >= sum(evidence.facts.bucket_bytes()) / 4:
-        evidence.explained_ms += cost_ms
         yield Finding(
             "tail_tensor",
             f"{tensor.title} is the tail",
             f"Its gradient ({format_bytes(nbytes)}) comes last, and no cap can split a tensor.",
             cost_ms,
             "send gradients in bf16, accumulate more micro-batches for each step, or freeze or shrink it.",
+            explains_ms=cost_ms,
         )

@@ -91,7 +91,6 @@ KERNEL_ROW = np.dtype([("start", "f8"), ("end", "f8"), ("launch", "f8"), ("is_co
 
 @dataclass
 class Events:
-    path: Path
     distributed: dict[str, Any]
     device_name: str
     base_ns: int
@@ -187,7 +186,6 @@ def _sort_out(path: Path, document: _Document) -> Events:
     for own in host.values():
         own.sort(key=lambda event: event.start)
     return Events(
-        path=path,
         distributed=document.distributed_info,
         device_name=str(next((own.get("name", "") for own in document.device_properties), "") or "a GPU"),
         base_ns=document.base_time_nanoseconds,

@@ -7,7 +7,7 @@ import numpy as np
 
 from dplab.core import buckets
 from dplab.core.facts import Parameter
-from dplab.core.settings import Settings
+from dplab.core.settings import DEFAULT_CAPS_MB, Settings
 from dplab.importers.traces.rank import Backward
 
 
@@ -41,7 +41,7 @@ def _explaining(parameters: tuple[Parameter, ...], layout: buckets.Layout, setti
     nbytes = np.array([parameter.nbytes for parameter in parameters], np.float64)
     caps = buckets.caps_for(nbytes, [bucket[-1] + 1 for bucket in layout])
     smallest_full = min((nbytes[list(bucket)].sum() / 2**20 for bucket in layout[:-1]), default=max(caps))
-    uniform = [None, 25, *(math.floor(smallest_full * 10**digits) / 10**digits for digits in range(7))]
+    uniform = [None, DEFAULT_CAPS_MB[-1], *(math.floor(smallest_full * 10**digits) / 10**digits for digits in range(7))]
     for cap in uniform if exact else ():
         if buckets.layout(parameters, range(len(parameters)), settings.changed(bucket_cap_mb=cap)) == layout:
             return settings.changed(bucket_cap_mb=cap)

@@ -46,9 +46,9 @@ class RankTrace:
         self._done = np.append(-np.inf, np.maximum.accumulate(ends))
         self._in_gradient = Enclosing(events.host["gradient"])
         self._cutter = Cutter(events)
-        self.windows, self.note = self._cutter.steps()
+        windows, self.note = self._cutter.steps()
         self.traced = collectives(events, world_size)
-        first = self._on_device(self.windows[0].start)
+        first = self._on_device(windows[0].start)
         # A kernel without a launch belongs to the step that it runs in, or to none if it ran before the first.
         placed = [
             own if np.isfinite(own.launch) else own._replace(launch=own.start if own.start > first else -np.inf)
@@ -57,7 +57,7 @@ class RankTrace:
         self._placed = sorted(placed, key=lambda own: own.launch)
         self._idle = union(_edges(placed), without=_intervals(kernels["start"], kernels["end"]))
         self.last_backward: Backward | None = None
-        self.steps = [self._step(window) for window in self.windows]
+        self.steps = [self._step(window) for window in windows]
 
     def _on_device(self, host_time: float) -> float:
         """When a CUDA event recorded at `host_time` would have fired."""

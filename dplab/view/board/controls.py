@@ -10,12 +10,11 @@ import ipywidgets as w
 from dplab.control.stream import Request
 from dplab.core.link import Link
 from dplab.core.presets import PRESETS
-from dplab.core.settings import Settings
-from dplab.core.strategies import PARTICULAR, STRATEGIES
+from dplab.core.settings import DEFAULT_CAPS_MB, Settings
+from dplab.core.strategies import STRATEGIES
 from dplab.core.units import format_number
-from dplab.simulate.planner import SMALLEST_CAP_MB
+from dplab.simulate.planner import SMALLEST_CAP_MB, cap_range
 from dplab.simulate.simulator import MODELLED
-from dplab.simulate.simulator import STRATEGIES as MODELLED_STRATEGIES
 
 _SLOW_LINKS = tuple(Link(gbps=gbps, latency_us=50) for gbps in (5, 2.5, 1.5, 0.5))
 _SWITCHES = ("gradient_as_bucket_view", "find_unused_parameters", "static_graph", "no_sync", "sync_batch_norm")
@@ -68,7 +67,7 @@ class Controls:
         self.model = _dropdown("model", {name: name for name in workloads})
         self.ranks = _dropdown("ranks", {f"{count:,}": count for count in ranks})
         self.slider = w.FloatLogSlider(
-            settings.bucket_cap_mb or 25,
+            settings.bucket_cap_mb or DEFAULT_CAPS_MB[-1],
             min=math.log10(SMALLEST_CAP_MB),
             max=4,
             step=_NOTCH,
@@ -80,7 +79,9 @@ class Controls:
         self.readout = w.Label(layout={"width": "130px"})
         self.default = _checkbox("torch default")
         self.inputs: dict[str, Any] = {
-            "strategy": _dropdown("strategy", {name: name for name in (STRATEGIES if live else MODELLED_STRATEGIES)}),
+            "strategy": _dropdown(
+                "strategy", {name: name for name, own in STRATEGIES.items() if live or own.predictable}
+            ),
             "link": _dropdown("link", links),
             "accumulate": _dropdown("accumulate", {str(count): count for count in (1, 2, 4, 8, 16)}),
             "gradient_dtype": _dropdown("gradient_dtype", _HALVES),
@@ -111,13 +112,14 @@ class Controls:
         _choose(self.ranks, request.world_size)
         for name, widget in self.inputs.items():
             _choose(widget, getattr(settings, name), self._emulated * (name == "link"))
-            widget.disabled = name in PARTICULAR - settings.traits.own_settings
+            widget.disabled = name in settings.traits.lacking
         slider.disabled = self.default.disabled = not settings.can_change_buckets
         with slider.hold_sync():
             if math.isfinite(self._whole_mb):  # the slider ends where one bucket takes everything
+                smallest, largest = cap_range(self._whole_mb, settings)
                 slider.min = -12
-                slider.max = math.ceil(math.log10(self._whole_mb * 1.1) / _NOTCH) * _NOTCH
-                slider.min = math.floor(math.log10(min(SMALLEST_CAP_MB, self._whole_mb / 64)) / _NOTCH) * _NOTCH
+                slider.max = math.ceil(math.log10(largest) / _NOTCH) * _NOTCH
+                slider.min = math.floor(math.log10(smallest) / _NOTCH) * _NOTCH
             if settings.bucket_cap_mb is not None:
                 slider.value = max(settings.bucket_cap_mb, 10**slider.min)
         self._placed = slider.value
@@ -141,7 +143,7 @@ class Controls:
             self.readout.value = f"{format_number(cap)} MiB{' (all)' if cap >= self._whole_mb else ''}"
 
     def _slider_cap(self) -> float:
-        return float(f"{self.slider.value:.2g}")
+        return max(float(f"{self.slider.value:.2g}"), self.request.settings.smallest_cap_mb)
 
     def _on_slide(self, _: object) -> None:
         # The browser answers a move of ours with the nearest notch; that is no drag.
@@ -161,7 +163,7 @@ class Controls:
             return
         try:
             settings = self.request.settings.under(self.inputs["strategy"].value)
-            lacking = PARTICULAR - settings.traits.own_settings
+            lacking = settings.traits.lacking
             settings = settings.changed(**{name: own.value for name, own in self.inputs.items() if name not in lacking})
         except ValueError as error:
             self.problem = f"Not applied: {error}"

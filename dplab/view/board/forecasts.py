@@ -43,8 +43,8 @@ class Forecasts:
         if not request.settings.can_change_buckets or not (predictor := self._for(request)):
             return {}
         try:
-            settings = predictor.like(request.settings.changed(bucket_cap_mb=0))
-            caps = uniform_caps(predictor.run.facts.parameters, count)
+            settings = predictor.like(request.settings.changed(bucket_cap_mb=None))
+            caps = uniform_caps(predictor, count)
             return {cap: predictor.step_ms(settings.changed(bucket_cap_mb=cap), request.world_size) for cap in caps}
         except ValueError:
             return {}

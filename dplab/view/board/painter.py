@@ -156,7 +156,7 @@ class Painter:
         self.chart.show_frame([drawing.columns(trace) for trace in gantt.TRACES], drawing.layout)
         forecast = self._forecast[1] if self._forecast[0] == request and view.revisited is None else None
         self._tiles = texts.tiles(panel.run, forecast, view.pinned.run if view.pinned else None)
-        if whole := sum(parameter.nbytes for parameter in panel.run.facts.parameters):
+        if whole := panel.run.facts.trained_bytes:
             self._controls.fit_to_model(whole / MIB)
 
     def _axis_ms(self, request: Request, panels: list[Panel]) -> float:
@@ -190,12 +190,12 @@ class Painter:
         self.tiles.value = self._tiles
         status = stream.status if stream else self._forecasts.refusal or ("" if shown else self._feed.waiting)
         self.status.value = texts.paragraphs([self._controls.problem or status])
-        self.notes.value = texts.finding(self._finding[2] if self._finding[0] == request else "") + texts.paragraphs(
-            [
-                *(shown.run.notes if shown else []),
-                *(stream.tuning.sentences()[:-1] if stream and stream.tuning else []),
-                _SHARED_CORES if stream and shown and shown.run.facts.hardware.device == "cpu" else "",
-            ]
+        verdict, *tuned = stream.tuning.sentences()[:-1] if stream and stream.tuning else [""]
+        on_cpu = stream and shown and shown.run.facts.hardware.device == "cpu"
+        self.notes.value = (
+            texts.headed("Tuned", verdict)
+            + texts.headed("Top finding", self._finding[2] if self._finding[0] == request else "")
+            + texts.paragraphs([*tuned, *(shown.run.notes if shown else []), _SHARED_CORES if on_cpu else ""])
         )
         if stream and not self.fault:
             self.output.value = texts.failure(stream.error) + texts.printed(list(stream.log))

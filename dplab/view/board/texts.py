@@ -43,7 +43,7 @@ def tiles(run: Timeline, predicted_ms: float | None, pinned: Timeline | None) ->
     if not predicted:
         details = [f"median of {plural(len(run.step_numbers), 'step')}"]
         if "loss" in numbers:
-            details.append(f"loss {format_number(run.per_step['loss'][-1])}")
+            details.append(f"loss {run.per_step['loss'][-1]:.4g}")
         if numbers["peak_bytes"]:
             details.append(f"peak memory {format_bytes(numbers['peak_bytes'])}")
         lines.append(", ".join(details))
@@ -60,8 +60,8 @@ def paragraphs(sentences: Iterable[str]) -> str:
     return "".join(f"<p>{_text(sentence)}</p>" for sentence in sentences if sentence)
 
 
-def finding(sentence: str) -> str:
-    return f"<p><b>Top finding:</b> {_text(sentence)}</p>" if sentence else ""
+def headed(heading: str, sentence: str) -> str:
+    return f"<p><b>{heading}:</b> {_text(sentence)}</p>" if sentence else ""
 
 
 def failure(error: Exception | None) -> str:

@@ -13,6 +13,7 @@ from dplab.view.board.feeds import Point
 
 HISTORY_TRACES = (3, 4)
 _MOST_POINTS = 500
+_CAP_TICKS = [digit * 10.0**power for power in range(-4, 6) for digit in (1, 3)]
 
 
 def empty_figure() -> dict[str, Any]:
@@ -27,10 +28,10 @@ def empty_figure() -> dict[str, Any]:
     ]
     layout = style.layout(
         height=215,
-        margin={"l": 112, "r": 12, "t": 28, "b": 40},
+        margin={"l": 124, "r": 12, "t": 28, "b": 40},
         legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font": {"size": 11}},
         annotations=[style.caption("measured steps: click one to revisit it", x=0.56, font={"size": 11}, yshift=4)],
-        xaxis=style.axis("bucket size (MiB)", type="log", domain=[0, 0.48], tickformat="~g", dtick="D2"),
+        xaxis=style.axis("bucket size (MiB)", type="log", domain=[0, 0.48], tickformat="~g", tickvals=_CAP_TICKS),
         yaxis=style.axis("step (ms)"),
         xaxis2=style.axis("step", domain=[0.56, 1], anchor="y2"),
         yaxis2=style.axis("", anchor="x2", rangemode="tozero"),

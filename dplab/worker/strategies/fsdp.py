@@ -31,17 +31,22 @@ class Fsdp(Strategy):
         self._members = {block: [p for p in block.parameters() if p.requires_grad] for block in blocks}
         in_blocks = {id(parameter) for members in self._members.values() for parameter in members}
         self._rest = [parameter for parameter in self.parameters if id(parameter) not in in_blocks]
-        self._called: dict[nn.Module, None] = {}
+        self._whole: dict[nn.Module, list[nn.Parameter]] = {}  # the gathered weights, in the order of forward
 
         mesh = init_device_mesh(self.job.device.type, (self.wire.world_size,))
+        for unit in (module, *blocks):
+            unit.register_forward_pre_hook(self._note_gathered)
         for block in blocks:
-            block.register_forward_pre_hook(lambda block, _: self._called.setdefault(block))
             fully_shard(block, mesh=mesh, reshard_after_forward=self.settings.traits.stage == 3)
         # Backward begins with the root's weights, so freeing them would gain nothing.
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._shards = list(module.parameters())
         return module
+
+    def _note_gathered(self, unit: nn.Module, _: object) -> None:
+        if unit not in self._whole:
+            self._whole[unit] = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -58,7 +63,7 @@ class Fsdp(Strategy):
             own.mul_(scale)
 
     def buckets(self) -> Sequence[Sequence[Tensor]]:
-        groups: list[Sequence[Tensor]] = [*(self._members[block] for block in reversed(self._called)), self._rest]
+        groups: list[Sequence[Tensor]] = [*(self._members.get(unit, []) for unit in reversed(self._whole)), self._rest]
         return [group for group in groups if group]
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,6 +72,9 @@ class Fsdp(Strategy):
 
     def gathered(self) -> Iterable[Tensor]:
         return [parameter for parameter in self.model.parameters() if not isinstance(parameter, DTensor)]
+
+    def gradients(self) -> Iterable[Tensor | None]:
+        return [parameter.grad for own in (self._shards, *self._whole.values()) for parameter in own]
 
     def weights(self) -> Iterable[Tensor]:
         return self._shards

@@ -24,30 +24,23 @@ class DistributedOptimizer:
         self.optimizer, self.wire, self.limits = optimizer, wire, limits
         self.accumulating = False
         self.fused: list[list[Tensor]] = []  # as in the latest step
-        self._ready: list[Tensor] = []
-        self._ready_bytes = 0
+        self._filling = buckets.Filling[Tensor](limits)
         self._flying: list[tuple[list[Tensor], Tensor, dist.Work]] = []
         self.hooks = [parameter.register_post_accumulate_grad_hook(self.on_gradient) for parameter in parameters]
 
     def on_gradient(self, parameter: Tensor) -> None:
-        if self.accumulating:
-            return
-        if self._ready and self._ready[0].dtype != parameter.dtype:
-            self.fuse()
-        self._ready.append(parameter)
-        self._ready_bytes += parameter.nbytes
-        if self._ready_bytes >= self.limits[min(len(self._flying), len(self.limits) - 1)]:
-            self.fuse()
+        if not self.accumulating and (full := self._filling.add(parameter, parameter.dtype, parameter.nbytes)):
+            self.fuse(full)
 
-    def fuse(self) -> None:
-        flat = flatten(gradients_of(self._ready)).div_(self.wire.world_size)
-        self._flying.append((self._ready, flat, dist.all_reduce(flat, group=self.wire.group, async_op=True)))
-        self._ready, self._ready_bytes = [], 0
+    def fuse(self, parameters: list[Tensor]) -> None:
+        flat = flatten(gradients_of(parameters)).div_(self.wire.world_size)
+        self._flying.append((parameters, flat, dist.all_reduce(flat, group=self.wire.group, async_op=True)))
 
     def synchronize(self) -> None:
         """`step` calls it; call it earlier to clip the averaged gradients."""
-        if self._ready:
-            self.fuse()
+        for parameters in self._filling.unfilled():
+            self.fuse(parameters)
+        self._filling = buckets.Filling(self.limits)
         if self._flying:
             self.fused = [parameters for parameters, _, _ in self._flying]
         if sum(map(len, self.fused)) < len(self.hooks):
