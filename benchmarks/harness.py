@@ -1,5 +1,6 @@
 """Interleaving, ratios, and a kernel-shaped link."""
 
+import contextlib
 import itertools
 import pickle
 import random
@@ -14,9 +15,12 @@ from typing import NamedTuple
 import torch
 from support import bare
 
+import dplab
 from dplab import workloads
 from dplab.core.significance import paired_gain
 from dplab.core.units import format_ms
+
+WARMUP = {"cpu": 2, "cuda": 11}  # on a GPU, DDP's logger synchronises in the first ten steps
 
 
 class Row(NamedTuple):
@@ -55,17 +59,28 @@ def compared(what, ours, name, theirs, target=""):
     )
 
 
-def bare_step_ms(lab, workload, steps=10, around=None, **options):
-    """Stock DDP on the lab's own processes: per step the mean over ranks, then the median.
+def versus(what, ours, name, theirs, rounds, target=""):
+    times = interleaved({"ours": ours, "theirs": theirs}, rounds)
+    return compared(what, times["ours"], name, times["theirs"], target)
+
+
+def timing_lab():
+    """Ranks that share a GPU would mostly time their turns on it."""
+    return dplab.Lab(1 if torch.cuda.device_count() == 1 else None)
+
+
+def bare_step_ms(lab, workload, steps=10, around=None, average=statistics.median, **options):
+    """Stock DDP on the lab's own processes: per step the mean over ranks, then their `average`.
 
     `around(model, optimizer, step)` may wrap the step function in an instrument, as a context manager.
     """
 
     def measure(rank, device):
         own = workloads.create(workload, device.type) if isinstance(workload, str) else workload
-        model, step, optimizer = bare.trainer(own, rank, device, **options)
+        with device if isinstance(workload, str) else contextlib.nullcontext():  # as the lab builds them
+            model, step, optimizer = bare.trainer(own, rank, device, **options)
         cuda = device.type == "cuda"
-        for _ in range(11 if cuda else 2):  # on a GPU, DDP's logger synchronises in the first ten
+        for _ in range(WARMUP[device.type]):
             step()
 
         def mark():
@@ -83,7 +98,7 @@ def bare_step_ms(lab, workload, steps=10, around=None, **options):
             torch.cuda.synchronize()
         return [a.elapsed_time(b) if cuda else (b - a) * 1e3 for a, b in itertools.pairwise(marks)]
 
-    return statistics.median(map(statistics.mean, zip(*lab.call(measure), strict=True)))
+    return average([statistics.mean(step) for step in zip(*lab.call(measure), strict=True)])
 
 
 def can_shape():

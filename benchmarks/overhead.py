@@ -2,16 +2,20 @@
 
 import contextlib
 import itertools
+import statistics
 import tempfile
 from functools import partial
 
 import torch
 
 import dplab
-from benchmarks.harness import bare_step_ms, compared, interleaved, timed
+from benchmarks import inputs
+from benchmarks.harness import WARMUP, bare_step_ms, compared, interleaved, timed, timing_lab, versus
+from dplab.core.units import plural
+from dplab.worker.probe import GRADIENT_SAMPLING
 
-ROUNDS = 24
-STEPS = 8
+ROUNDS = {"cpu": 16, "cuda": 4}  # a GPU's steps vary far less
+LEAST_ARM_MS = 250
 
 
 @contextlib.contextmanager
@@ -26,28 +30,44 @@ def recorded(model, optimizer, step):
         yield step
 
 
+def overhead(lab, name, workload, cap, rounds, target="", peers=None):
+    """The lab is judged by the median step that it reports, and a recorder by the mean that a job pays."""
+    settings = {"bucket_cap_mb": cap, "warmup": WARMUP[lab.device]}
+    first = lab.run(workload, steps=2, bucket_cap_mb=cap)
+    steps = GRADIENT_SAMPLING * int(1 + LEAST_ARM_MS / GRADIENT_SAMPLING // first.medians["step_ms"])
+    bare = partial(bare_step_ms, lab, workload, steps, average=list, bucket_cap_mb=cap)
+    arms = {"in the lab": lambda: lab.run(workload, steps=steps, **settings).step_ms}
+    arms |= {peer: partial(bare, around) for peer, around in (peers or {}).items()}
+    times = interleaved(arms | {"bare": bare}, rounds)
+    for arm in arms:
+        average = statistics.median if arm == "in the lab" else statistics.mean
+        ours, theirs = (list(map(average, times[own])) for own in (arm, "bare"))
+        what = f"Step {arm}, {name}, {plural(len(first.buckets), 'bucket')}"
+        yield compared(what, ours, "bare DDP", theirs, target * ("profiler" not in arm))
+
+
+def rerun(lab, what, workload, changes, target=""):
+    arm = timed(lambda: lab.run(workload, steps=1, **next(changes)))
+    arm()
+    return versus(what, arm, "a bare step", partial(bare_step_ms, lab, workload, 3), 4, target)
+
+
 def run():
-    with dplab.Lab() as lab:
-        for workload, cap in (("mlp", 0.5), ("mlp", 25), ("gpt", 0.5), ("gpt", 25)):
-            bare = partial(bare_step_ms, lab, workload, STEPS, bucket_cap_mb=cap)
+    record = {"under `record`": recorded}
+    both = record | {"under torch.profiler": profiled}
+    with timing_lab() as lab:
+        rounds = ROUNDS[lab.device]
+        for workload, cap in itertools.product(("mlp", "gpt"), (0.5, 25)):
+            yield from overhead(lab, workload, workload, cap, rounds, "1.005", both if cap < 1 else record)
 
-            def ours(workload=workload, cap=cap):
-                return lab.run(workload, steps=STEPS, bucket_cap_mb=cap).medians["step_ms"]
+        bert, rounds = inputs.hugging_face("BERT"), max(rounds // 2, 4)
+        for kind in ("GPT-2", "BERT", "ViT"):
+            yield from overhead(lab, f"Hugging Face {kind}", inputs.hugging_face(kind), None, rounds)
+        yield from overhead(lab, "2,000 tiny tensors", inputs.tiny_tensors(), None, rounds)
+        yield from overhead(lab, "a step of a few ms", inputs.short_step(), 0.25, 2 * rounds, peers=both)
 
-            arms = {"in the lab": ours, "under `record`": partial(bare, recorded), "bare": bare}
-            arms |= {"under torch.profiler": partial(bare, profiled)} if cap < 1 else {}
-            times = interleaved(arms, ROUNDS if workload == "mlp" else ROUNDS // 2)
-            for name in list(arms):
-                if name != "bare":
-                    target = "1.005" * ("profiler" not in name)
-                    yield compared(
-                        f"Step {name}, {workload}, cap {cap} MiB", times[name], "bare DDP", times["bare"], target
-                    )
-
-        for workload in ("mlp", "gpt"):
-            caps = itertools.cycle((2, 5, 3, 8))
-            rerun = timed(lambda workload=workload, caps=caps: lab.run(workload, steps=1, bucket_cap_mb=next(caps)))
-            times = interleaved({"dplab": rerun, "bare": partial(bare_step_ms, lab, workload, 3, bucket_cap_mb=4)}, 8)
-            yield compared(
-                f"Warm `lab.run(steps=1)`, new cap, {workload}", times["dplab"], "a bare step", times["bare"], "5"
-            )
+        for name, workload in (("mlp", "mlp"), ("gpt", "gpt"), ("BERT", bert)):
+            caps = ({"bucket_cap_mb": cap} for cap in itertools.cycle((2, 5, 3, 8)))
+            yield rerun(lab, f"Warm `lab.run(steps=1)`, new cap, {name}", workload, caps, "5")
+        strategies = ({"strategy": name} for name in itertools.cycle(("zero3", "zero2")))
+        yield rerun(lab, "Switch of FSDP's stage and one step, BERT", bert, strategies)

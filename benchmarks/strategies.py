@@ -1,11 +1,10 @@
 """Our own reducer against torch's."""
 
-import dplab
-from benchmarks.harness import compared, interleaved
+from benchmarks.harness import compared, interleaved, timing_lab
 
 
 def run():
-    with dplab.Lab() as lab:
+    with timing_lab() as lab:
         for workload, cap in (("mlp", 1), ("gpt", 1), ("gpt", 25)):
 
             def arm(strategy, workload=workload, cap=cap):

@@ -15,9 +15,11 @@ PHASES = ("start-up", "loading", "model factory", "wrapping", "report", "data", 
 _PHASE = {name: code for code, name in enumerate(PHASES)}
 
 _STOP, _GRANTED = 0, 1
-# Cells of a rank's row. Two join slots suffice: no rank gets two collectives ahead of another.
+JOINS_AT_ONCE = 16
+# Cells of a rank's row. Two slots for joins suffice: no rank gets two postings ahead of another.
 _STEP, _IN_PHASE, _MOVES, _LAUNCHED, _BUCKETS, _PULSE, _JOINS = range(7)
-_ROW = 16
+_SLOT = 1 + JOINS_AT_ONCE
+_ROW = _JOINS + 2 * _SLOT
 _BYTES = 8 * _ROW * (1 + MAX_RANKS)
 
 
@@ -100,11 +102,13 @@ class Row:
         phase = PHASES[int(cells[_IN_PHASE])]
         return Position(cells[_MOVES], cells[_LAUNCHED], int(cells[_STEP]), phase, int(cells[_BUCKETS]))
 
-    def post_join(self, serial: int, time: float) -> None:
-        slot = _JOINS + 2 * (serial % 2)
-        self._cells[slot + 1] = time
+    def post_joins(self, serial: int, times: list[float]) -> None:
+        """When this rank joined its next few collectives."""
+        slot = _JOINS + _SLOT * (serial % 2)
+        for cell, time in enumerate(times, slot + 1):
+            self._cells[cell] = time
         self._cells[slot] = serial
 
-    def joined(self, serial: int) -> float | None:
-        slot = _JOINS + 2 * (serial % 2)
-        return self._cells[slot + 1] if self._cells[slot] == serial else None
+    def joins(self, serial: int) -> list[float] | None:
+        slot = _JOINS + _SLOT * (serial % 2)
+        return list(self._cells[slot + 1 : slot + _SLOT]) if self._cells[slot] == serial else None

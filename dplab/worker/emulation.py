@@ -1,19 +1,30 @@
 """A slower link under real training: the data moves as always, and its completion is held back."""
 
+import copy
 import queue
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 
+from dplab.core.board import JOINS_AT_ONCE
 from dplab.core.link import Link
+from dplab.worker.clocks import Mark
 from dplab.worker.lanes import Collective, Future, Launch, promise
 from dplab.worker.seat import Seat
 
 _PULSE_S = 0.05
 _POLL_S = 1e-4
+_WORTH_HOLDING_S = 0.01
+
+
+class _Sent(NamedTuple):
+    emulated: Collective
+    real: Collective
+    future: Future
 
 
 class EmulatedLane:
@@ -26,7 +37,8 @@ class EmulatedLane:
         self._real = seat.lane
         self.holds_the_host = seat.lane.holds_the_host
         self.at_once = 1
-        self._link = link
+        self._takes_s = cache(lambda kind, nbytes: float(link.times_ms(kind, nbytes, seat.world_size)) / 1e3)
+        self._unheld: list[_Sent] = []
         self._clock = seat.clock
         self._device = seat.device
         self._row = seat.row
@@ -39,12 +51,23 @@ class EmulatedLane:
         self._thread.start()
 
     def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
+        real = copy.copy(collective)
+        sent, self._unheld = [*self._unheld, _Sent(collective, real, self._real.run(real, tensors, launch))], []
         fulfil, held = promise(self._device)
-        self._held.put(partial(fulfil, partial(self._hold, collective, self._real.run(collective, tensors, launch))))
+        self._held.put(partial(fulfil, partial(self._hold, sent)))
         return held
 
-    def watch(self, collective: Collective, launch: Launch, *, last: bool) -> None:
-        """The backend's own Work would finish too early."""
+    def watch(self, collective: Collective, launch: Launch, *, last: bool) -> Any:
+        """DDP waits for all buckets together, so a short one need not wake the holding thread, which costs compute.
+
+        The next one that is held pays for its time on the link.
+        """
+        short = self._takes_s(collective.kind, collective.nbytes) < _WORTH_HOLDING_S
+        if last or not short or len(self._unheld) + 1 == JOINS_AT_ONCE:
+            return None
+        work = self._real.watch(real := copy.copy(collective), launch, last=False)
+        self._unheld.append(_Sent(collective, real, work.get_future()))
+        return work
 
     def close(self) -> None:
         self._held.put(None)
@@ -58,32 +81,30 @@ class EmulatedLane:
             hold()
             del hold  # or the last bucket would stay allocated
 
-    def _hold(self, collective: Collective, real: Future) -> object:
-        clock = self._clock
-        clock.wait(collective.ready)
-        ready = clock.read(collective.ready)
+    def _hold(self, sent: list[_Sent]) -> object:
         self._serial += 1
-        self._row.post_join(self._serial, ready)
-        result = real.wait()
-        clock.wait(collective.end)
-        real_end = clock.read(collective.end)
-
-        last_join = self._last_join()
-        takes_s = float(self._link.times_ms(collective.kind, collective.nbytes, len(self._rows))) / 1e3
-        self._link_free = max(last_join, self._link_free) + takes_s
+        self._row.post_joins(self._serial, readies := [self._time(own.real.ready) for own in sent])
+        results = [own.future.wait() for own in sent]
+        for (emulated, real, _), ready, last_join in zip(sent, readies, self._last_joins(), strict=False):
+            real_end = time.perf_counter() if real.end is None else self._time(real.end)  # None: only just ended
+            self._clock.release([] if real.end is None else [real.end])
+            takes_s = self._takes_s(emulated.kind, emulated.nbytes)
+            self._link_free = max(last_join, self._link_free) + takes_s
+            emulated.start = max(ready, self._last_end)
+            emulated.end = self._last_end = max(self._link_free, real_end, self._last_end)
+            emulated.overrun_s = emulated.end - max(emulated.start, last_join) - takes_s
         while (remaining := self._link_free - time.perf_counter()) > 0:
             time.sleep(min(remaining, _PULSE_S))
             self._row.pulse()
+        return results[-1]
 
-        clock.release([collective.end])
-        collective.start = max(ready, self._last_end)
-        collective.end = self._last_end = max(self._link_free, real_end, self._last_end)
-        collective.overrun_s = collective.end - max(collective.start, last_join) - takes_s
-        return result
+    def _time(self, mark: Mark) -> float:
+        self._clock.wait(mark)
+        return self._clock.read(mark)
 
-    def _last_join(self) -> float:
+    def _last_joins(self) -> list[float]:
         while True:
-            joins = [join for row in self._rows if (join := row.joined(self._serial)) is not None]
+            joins = [own for row in self._rows if (own := row.joins(self._serial))]
             if len(joins) == len(self._rows):
-                return max(joins)
+                return [max(times) for times in zip(*joins, strict=True)]
             time.sleep(_POLL_S)

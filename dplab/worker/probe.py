@@ -74,7 +74,7 @@ class Probe:
         self.reduced_elements = 0  # of gradients, since the latest backward began
         self.observers: list[Observer] = []
         self._row = row
-        self._buckets = self._buckets_before = 0
+        self._buckets = self._elements_before = 0
         self._errand = _Errand()
         self._boundary: Mark = None
         self._unread: deque[_Step] = deque()
@@ -94,7 +94,7 @@ class Probe:
         self._row.enter(phase)
         self.phase = phase
         if phase == "backward":
-            self._buckets_before = self._buckets or self._buckets_before
+            self._elements_before = self.reduced_elements or self._elements_before
             self.reduced_elements = self._buckets = 0
 
     def count(self, loss: Tensor | None, samples: int) -> None:
@@ -171,7 +171,7 @@ class Probe:
         """A bucket of DDP's own reducer, which only takes the future. This is most of the instrument's cost."""
         bucket, full = self.bucket_is_full(tensors[0])
         collective = self._launching("all_reduce", nbytes, bucket, full, full)
-        work = self.lane.watch(collective, launch, last=self._buckets >= self._buckets_before)
+        work = self.lane.watch(collective, launch, last=self.reduced_elements >= self._elements_before)
         return TimedWork(self.lane.run(collective, tensors, launch), self, launch) if work is None else work
 
     def _launching(self, kind: str, nbytes: int, bucket: int, full: Mark, ready: Mark) -> Collective:
