@@ -11,11 +11,11 @@ from dplab import workloads
 
 if __name__ == "__main__":
     name, cap, *folder = sys.argv[1:]
-    gpus = torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if gpus else "cpu")
+    gpus = torch.cuda.device_count()
+    device = torch.device(f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}" if gpus else "cpu")
     if gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if gpus else "gloo")
+    dist.init_process_group("nccl" if gpus >= int(os.environ["WORLD_SIZE"]) else "gloo")
     _, step, _ = bare.trainer(workloads.create(name, device.type), dist.get_rank(), device, bucket_cap_mb=float(cap))
     if folder:
         # HTA drops the last step, so two are the fewest.

@@ -8,13 +8,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import plotly.graph_objects as go
 from support import hosts
 
 import dplab
 from benchmarks import inputs
 from benchmarks.harness import Row, bare_step_ms, compared, timed, versus
+from dplab.view.gantt import static_figure
 
 
 def python(*arguments):
@@ -23,8 +23,7 @@ def python(*arguments):
 
 def outputs(name, run, folder):
     path, figure = folder / "run", dplab.gantt(run)
-    bars = np.arange(sum(len(trace.x) for trace in figure.data))
-    plain = go.Figure(go.Bar(x=bars, y=bars))
+    finished = static_figure([run])
     arrays = (run.tables.steps, run.tables.spans)
 
     def fresh():  # without what an earlier call has cached
@@ -48,15 +47,22 @@ def outputs(name, run, folder):
     yield versus(
         f"`gantt`, {name}",
         timed(lambda: dplab.gantt(fresh())),
-        "a bare Figure",
-        timed(lambda: go.Figure(go.Bar(x=bars, y=bars))),
+        "go.Figure of the finished chart",
+        timed(go.Figure, finished),
+        8,
+    )
+    yield versus(
+        f"A run as a cell's value, {name}",
+        timed(lambda: fresh()._repr_mimebundle_()),
+        "go.Figure and to_json",
+        timed(lambda: go.Figure(finished).to_json()),
         8,
     )
     yield versus(
         f"`to_html`, {name}",
         timed(lambda: fresh().to_html(folder / "h")),
-        "a bare Figure's",
-        timed(plain.write_html, folder / "h"),
+        "write_html of the finished chart",
+        timed(figure.write_html, folder / "h"),
         5,
     )
     yield versus(

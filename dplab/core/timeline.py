@@ -181,10 +181,10 @@ class Timeline:
         return "\n".join([self.title, self.source, self.headline, *self.notes])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from dplab.view.gantt import gantt
+        from dplab.view.gantt import static_figure
         from dplab.view.report import mime_bundle
 
-        return mime_bundle(gantt(self), self)
+        return mime_bundle(static_figure([self]), self)
 
 
 def _frame(columns: dict[str, Any]) -> "pd.DataFrame":

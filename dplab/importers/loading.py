@@ -6,7 +6,6 @@ from pathlib import Path
 from dplab.core.runfile import RunFile, is_run_file
 from dplab.core.timeline import Timeline
 from dplab.importers.recording import Recording, sessions
-from dplab.importers.traces.assembly import load_traces
 
 
 def load(path: str | PathLike[str]) -> Timeline:
@@ -16,12 +15,12 @@ def load(path: str | PathLike[str]) -> Timeline:
         if sessions(source):
             return _recorded(Recording(source))
         if traces := sorted(file for pattern in ("*.json", "*.json.gz") for file in source.glob(pattern)):
-            return load_traces(traces, source.resolve().name)
+            return _traced(traces, source.resolve().name)
         inside = sorted({file.parent.name for file in source.glob("*/*.dplab")})
         hint = f" Pass one of its folders: {', '.join(inside[:8])}." if inside else ""
         raise ValueError(f"Cannot open {path}: it holds no recording and no trace (*.json or *.json.gz).{hint}")
     if not is_run_file(source):
-        return load_traces([source], source.name.partition(".")[0])
+        return _traced([source], source.name.partition(".")[0])
     file = RunFile(source)
     file.read_on()
     if file.about and file.about.rank is not None:
@@ -29,6 +28,12 @@ def load(path: str | PathLike[str]) -> Timeline:
     if not (file.about and file.ended and file.rows):
         raise file.problem(f"it is {'truncated' if source.stat().st_size else 'empty'}. Copy or save it again.")
     return Timeline(file.about.facts, file.tables())
+
+
+def _traced(files: list[Path], name: str) -> Timeline:
+    from dplab.importers.traces.assembly import load_traces  # a tenth of `dplab report`'s time
+
+    return load_traces(files, name)
 
 
 def _recorded(recording: Recording) -> Timeline:

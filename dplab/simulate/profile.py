@@ -15,7 +15,8 @@ from dplab.core.timeline import Timeline
 from dplab.simulate.replay import ASSUMED_CONTENTION, Network, copied_out_ms, replay
 
 _FITTING_ROUNDS = 12
-_BISECTIONS = 24
+_CLOSE = 1e-4
+_BISECTIONS = 20
 _CLEAR_ERROR = 0.06  # of the step
 _STEPS_USED = 64
 _NEGLIGIBLE_BYTES = 2**16
@@ -69,8 +70,12 @@ def profile_of(run: Timeline) -> Profile:
     nbytes = np.array(facts.bucket_bytes(), np.float64)
     measured_ready = np.median(_bucket_ready_ms(tables, ranks, len(nbytes))[steps, slowest], axis=0)
     step_ms, tail_ms = float(np.median(times["step_ms"].mean(1))), _tail_ms(tables, ranks)
-    network = _refitted(network, measured_ready, nbytes, tail_ms, step_ms)
     work_ms = _undisturbed(measured_ready, nbytes, network)
+    # Where the run clearly contradicts its link's figures, the run is right.
+    if not network.idle and abs(replay(work_ms, nbytes, network).tail_ms - tail_ms) > _CLEAR_ERROR * step_ms:
+        for _ in range(2):  # each depends a little on the other
+            network = _refitted(network, work_ms, nbytes, tail_ms)
+            work_ms = _undisturbed(measured_ready, nbytes, network)
     ready_ms, ready_order = _gradient_times(facts, work_ms)
 
     replayed = replay(work_ms, nbytes, network)
@@ -163,17 +168,11 @@ def _tail_ms(tables: Tables, ranks: int) -> float:
     return float(np.median((sent.max(1) - backward.max(1)).reshape(-1, ranks).min(1)))
 
 
-def _refitted(network: Network, ready_ms: Floats, nbytes: Floats, tail_ms: float, step_ms: float) -> Network:
-    """Where the run clearly contradicts its link's figures, the run is right."""
+def _refitted(network: Network, work_ms: Floats, nbytes: Floats, tail_ms: float) -> Network:
+    def too_slow(doublings: float) -> bool:
+        return replay(work_ms, nbytes, network._replace(slower=2**doublings)).tail_ms > tail_ms
 
-    def replayed_ms(slower: float) -> float:
-        own = network._replace(slower=slower)
-        return replay(_undisturbed(ready_ms, nbytes, own), nbytes, own).tail_ms
-
-    if network.idle or abs(replayed_ms(1.0) - tail_ms) < _CLEAR_ERROR * step_ms:
-        return network
-    doublings = _bisect(lambda doublings: replayed_ms(2**doublings) > tail_ms, -6.0, 6.0)
-    return network._replace(slower=2**doublings)
+    return network._replace(slower=2 ** _bisect(too_slow, -6.0, 6.0))
 
 
 def _bisect(too_high: Callable[[float], bool], low: float, high: float) -> float:
@@ -190,9 +189,14 @@ def _undisturbed(measured_ms: Floats, nbytes: Floats, network: Network) -> Float
     for _ in range(_FITTING_ROUNDS):
         replayed = np.diff(replay(np.cumsum(stretches), nbytes, network).ready, prepend=0.0)
         stretches = stretches * measured / np.maximum(replayed, 1e-9)
+        if np.allclose(replayed, measured, _CLOSE):
+            break
     # A stretch shorter than one launch cannot shrink enough, so the others make up for it.
     for _ in range(_FITTING_ROUNDS):
-        stretches = stretches * measured.sum() / max(replay(np.cumsum(stretches), nbytes, network).ready[-1], 1e-9)
+        ratio = measured.sum() / max(replay(np.cumsum(stretches), nbytes, network).ready[-1], 1e-9)
+        stretches = stretches * ratio
+        if abs(ratio - 1) < _CLOSE:
+            break
     return np.cumsum(stretches)
 
 

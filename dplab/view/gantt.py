@@ -136,6 +136,10 @@ def gantt(*timelines: Timeline, step: int | None = None) -> go.Figure:
     for run in timelines:
         if step is not None and step not in run.step_numbers:
             raise ValueError(f"step={step!r} is not in the run; pass {run.step_numbers[0]} to {run.step_numbers[-1]}.")
+    return go.Figure(static_figure(timelines, step))
+
+
+def static_figure(timelines: Sequence[Timeline], step: int | None = None) -> dict[str, Any]:
     panels = [Panel(run, run.typical_step if step is None else step) for run in timelines]
     drawing = draw(panels, 1.01 * max(map(length_ms, panels)))
 
@@ -150,7 +154,7 @@ def gantt(*timelines: Timeline, step: int | None = None) -> go.Figure:
     layout["annotations"].append(style.caption("<br>".join(lines), y=0, yanchor="top", yshift=-_MARGIN["b"] - 4))
     layout["margin"] = _MARGIN | {"b": _MARGIN["b"] + _LINE_PX * len(lines) + 10}
     layout["height"] += _LINE_PX * len(lines) + 10
-    return go.Figure(figure)
+    return figure
 
 
 def _footnotes(timelines: Sequence[Timeline]) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any
 
-import plotly.graph_objects as go
+import plotly.io
 from IPython.display import HTML, display
 
 from dplab.analysis.diagnosis import diagnose
@@ -15,7 +15,7 @@ from dplab.core.atomic import write_atomically
 from dplab.core.comparison import Comparison
 from dplab.core.timeline import Timeline
 from dplab.core.units import format_bytes, format_number, plural
-from dplab.view.gantt import gantt
+from dplab.view.gantt import static_figure
 
 _UNIT = re.compile(r"(?<=\d) (?=ms|[KMG]iB)")  # stays with its number
 _PAGE_STYLE = """
@@ -25,14 +25,16 @@ td, th { padding: 2px 14px 2px 0; text-align: left; }
 """
 
 
-def mime_bundle(figure: go.Figure, shown: object) -> dict[str, Any]:
-    return {"application/vnd.plotly.v1+json": json.loads(figure.to_json()), "text/plain": repr(shown)}
+def mime_bundle(figure: Any, shown: object) -> dict[str, Any]:
+    """`figure` may be a plain dict, which spares Plotly's validation."""
+    plotted = json.loads(plotly.io.to_json(figure, validate=False))
+    return {"application/vnd.plotly.v1+json": plotted, "text/plain": repr(shown)}
 
 
 def show_comparison(comparison: Comparison) -> None:
     printed = comparison.printed_table()
     display(HTML(table(["", *printed.columns], printed.itertuples())))
-    display(mime_bundle(gantt(*comparison), comparison), raw=True)
+    display(mime_bundle(static_figure(comparison.runs), comparison), raw=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -50,9 +52,7 @@ def bucket_details(run: Timeline, first: int, last: int, *, expanded: bool) -> s
     inside = [run.facts.parameters[index] for bucket in run.facts.buckets[first : last + 1] for index in bucket]
     rows = [(p.title, " × ".join(map(str, p.shape)), p.dtype, format_bytes(p.nbytes)) for p in inside]
     name = f"Bucket {first}" if first == last else f"Buckets {first} to {last}"
-    title = (
-        f"{name}: {format_bytes(sum(run.facts.bucket_bytes()[first : last + 1]))} in {plural(len(inside), 'tensor')}"
-    )
+    title = f"{name}: {format_bytes(sum(map(run.facts.sent_bytes, inside)))} in {plural(len(inside), 'tensor')}"
     listing = table(("parameter, in order of arrival", "shape", "dtype", "size"), rows)
     return f"<details{' open' if expanded else ''}><summary>{title}</summary>{listing}</details>"
 
@@ -63,7 +63,9 @@ def write_html(run: Timeline, path: str | PathLike[str]) -> None:
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{label}</title><style>{_PAGE_STYLE}</style>',
         f"<h1>{label}</h1><p>{html.escape(run.source)}</p>",
-        gantt(run).to_html(full_html=False, include_plotlyjs=True, config={"displaylogo": False}),
+        plotly.io.to_html(
+            static_figure([run]), validate=False, full_html=False, include_plotlyjs=True, config={"displaylogo": False}
+        ),
         f"<h2>Diagnosis</h2>{diagnose(run)._repr_html_()}",
         f"<h2>Summary of {plural(len(run.step_numbers), 'step')}</h2>",
         table(("metric", "median over steps"), numbers),

@@ -35,7 +35,7 @@ def _counted(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _predicted(evidence: Evidence, predictor: Predictor) -> Iterator[Finding]:
-    if predictor.profile.network.idle:
+    if not evidence.matters(evidence.step_ms - predictor.floor_ms(), 0.08):
         return
     own = (
         evidence.settings.changed(no_sync=True)

@@ -26,7 +26,7 @@ from dplab.view.board.painter import Painter
 
 PAUSE_AFTER_S = 600.0
 _DRAG_SETTLES_S = 0.08
-# At these rates the default model's gradients take about as long to send as to compute.
+# On a CPU the default model's gradients then take as long to send as to compute. On a GPU gloo could go little faster.
 _TEACHING_LINKS = {"cpu": Link(gbps=1.5, latency_us=50), "cuda": Link(gbps=10, latency_us=50)}
 _OPEN: list["Dashboard"] = []
 
