@@ -197,9 +197,15 @@ def test_a_recording_agrees_with_the_profilers_trace_of_the_same_steps(gpu_lab, 
             torch.cuda.synchronize()
 
     gpu_lab.call(train)
-    recorded, traced = (dplab.load(folder).summary() for folder in (tmp_path, tmp_path / "traces"))
-    names = ["step_ms", "forward_ms", "backward_ms", "comm_ms", "exposed_ms"]
-    assert list(recorded[names]) == pytest.approx(list(traced[names]), abs=0.03 * traced["step_ms"])
+    recorded, traced = dplab.load(tmp_path), dplab.load(tmp_path / "traces")
+
+    def lengths(run):
+        spans = run.spans.assign(ms=run.spans["end_ms"] - run.spans["start_ms"])
+        by_kind = spans.groupby(["kind", "rank", "step"])["ms"].sum().groupby(["kind", "rank"]).median()
+        return [run.medians["step_ms"], *by_kind[["forward", "backward", "all_reduce"]]]
+
+    # Not the exposed time: a trace also counts the gaps between backward's kernels, which events cannot see.
+    assert lengths(recorded) == pytest.approx(lengths(traced), rel=0.02)
 
 
 def test_estimated_activations_are_the_gpus(gpu_lab):
