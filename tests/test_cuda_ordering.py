@@ -24,7 +24,6 @@ def gpu(monkeypatch):
 
 def make_probe():
     clock = CudaClock(DEVICE)
-    clock.read_every_s = 0
     return Probe(clock, NcclLane(clock, DEVICE), Board().row(0))
 
 

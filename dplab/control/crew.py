@@ -14,7 +14,7 @@ from dplab.control.pool import Abandoned, Listener, Pool
 from dplab.control.process import Printed
 from dplab.core import messages
 from dplab.core.errors import WorkerError
-from dplab.core.facts import Facts, Hardware
+from dplab.core.facts import Hardware
 from dplab.core.link import Link
 from dplab.core.settings import Settings
 
@@ -154,16 +154,8 @@ class Turn:
     def collector(self, settings: Settings, window: int | None = None) -> Collector:
         crew = self.crew
         assert crew.model
-        facts = Facts(
-            workload=crew.model.name,
-            hardware=crew.hardware,
-            settings=settings,
-            parameters=crew.model.parameters,
-            frozen_bytes=crew.model.frozen_bytes,
-            calibration=crew.calibration,
-            notes=(*crew.pool.caveats, *crew.model.notes),
-        )
-        return Collector(facts, window)
+        notes = (*crew.pool.caveats, *crew.model.notes)
+        return Collector(crew.model.facts(crew.hardware, settings, calibration=crew.calibration, notes=notes), window)
 
     def train(
         self,

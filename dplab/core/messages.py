@@ -6,7 +6,7 @@ A rank answers each command with one Done or Failed, and may send any of the oth
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dplab.core.facts import Parameter
+from dplab.core.facts import Facts, Hardware, Parameter
 from dplab.core.memory import Memory
 from dplab.core.settings import Settings
 
@@ -55,6 +55,15 @@ class Model(NamedTuple):
     notes: tuple[str, ...]
     frozen_bytes: int
     dataset: tuple[int, int] | None = None  # its size, and the batch's
+
+    def facts(self, hardware: Hardware, settings: Settings, **more: Any) -> Facts:
+        own = {
+            "workload": self.name,
+            "parameters": self.parameters,
+            "frozen_bytes": self.frozen_bytes,
+            "notes": self.notes,
+        }
+        return Facts(hardware=hardware, settings=settings, **own | more)
 
 
 class Train(NamedTuple):

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dplab import workloads
 from dplab.core import buckets, checks
-from dplab.core.facts import Facts, Hardware
+from dplab.core.facts import Hardware
 from dplab.core.memory import Memory, formula
 from dplab.core.messages import Model
 from dplab.core.settings import Settings
@@ -66,15 +66,12 @@ def estimate(
     ready_ms[order] += np.cumsum(nbytes[order]) * _COPY_PASSES * pass_ms_per_byte
 
     dtypes = " and ".join(dict.fromkeys(parameter.dtype for parameter in parameters))
-    facts = Facts(
-        workload=count.model.name,
-        hardware=Hardware(1, "cuda", "", "an assumed GPU"),
-        settings=settings,
+    facts = count.model.facts(
+        Hardware(1, "cuda", "", "an assumed GPU"),
+        settings,
         origin="predicted",
-        parameters=parameters,
         buckets=buckets.layout(parameters, order, settings),
         gradient_shares=tuple((ready_ms / ready_ms.max()).tolist()),
-        frozen_bytes=count.model.frozen_bytes,
         memory=(Memory(activations=count.activations),),
         notes=(
             f"Estimated from shapes: {format_number(flops / 1e12)} TFLOP a step, scaled to {format_ms(total_ms)} "

@@ -35,10 +35,9 @@ def link_chart(link: Link) -> go.Figure:
                 **common,
             ),
         ],
-        style.layout(
+        style.headed(
+            f"<b>All-reduce over {style.plain(link)}</b><br>{style.plain(source)}",
             height=320,
-            margin={"l": 60, "r": 12, "t": 50, "b": 45},
-            annotations=[style.caption(f"<b>All-reduce over {style.plain(link)}</b><br>{style.plain(source)}")],
             xaxis=style.axis("size", domain=[0, 0.45], **size_axis),
             yaxis=style.axis("latency (ms)", type="log", dtick=1),
             xaxis2=style.axis("size", domain=[0.55, 1], anchor="y2", **size_axis),

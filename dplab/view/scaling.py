@@ -55,11 +55,10 @@ def scaling(
         heading += "; open markers extrapolate a link that was measured on other ranks or sizes"
     return go.Figure(
         traces,
-        style.layout(
+        style.headed(
+            heading,
             height=420,
-            margin={"l": 60, "r": 12, "t": 50, "b": 100},
-            annotations=[style.caption(heading)],
-            legend={"orientation": "h", "y": -0.18, "yanchor": "top"},
+            below=100,
             xaxis=style.axis("ranks", domain=[0, 0.45], **ranks),
             yaxis=style.axis(f"throughput ({unit})", type="log", dtick=1),
             xaxis2=style.axis("ranks", domain=[0.55, 1], anchor="y2", **ranks),

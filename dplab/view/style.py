@@ -33,6 +33,13 @@ def layout(**own: Any) -> dict[str, Any]:
     } | own
 
 
+def headed(heading: str, *, height: int, below: int = 45, left: int = 60, **own: Any) -> dict[str, Any]:
+    """The layout of a chart with a heading of two lines. `below` and `left` are its margins."""
+    margin = {"l": left, "r": 12, "t": 50, "b": below}
+    legend = {"orientation": "h", "y": -62 / (height - below), "yanchor": "top"}
+    return layout(height=height, margin=margin, annotations=[caption(heading)], legend=legend, **own)
+
+
 def axis(title: str, **own: Any) -> dict[str, Any]:
     return AXIS | {"title": {"text": title, "standoff": 6, "font": {"size": 12}}} | own
 

@@ -57,11 +57,10 @@ def loss_curves(*trainings: Training) -> go.Figure:
     }
     return go.Figure(
         traces,
-        style.layout(
+        style.headed(
+            f"<b>Training loss</b>; dots are held out<br>{sources}",
             height=380,
-            margin={"l": 60, "r": 12, "t": 50, "b": 90},
-            annotations=[style.caption(f"<b>Training loss</b>; dots are held out<br>{sources}")],
-            legend={"orientation": "h", "y": -0.22, "yanchor": "top"},
+            below=90,
             showlegend=True,
             yaxis=style.axis("loss", type="log", dtick="D2", tickformat="~g"),
             **axes,
@@ -110,10 +109,10 @@ def sampler_chart(training: Training) -> go.Figure:
             texttemplate="%{text}",
             **grid,
         ),
-        style.layout(
+        style.headed(
+            heading,
             height=100 + 26 * len(rows),
-            margin={"l": 110, "r": 12, "t": 50, "b": 45},
-            annotations=[style.caption(heading)],
+            left=110,
             xaxis=style.axis("position in the rank's epoch", showgrid=False, dtick=1),
             yaxis={"autorange": "reversed", "showgrid": False},
         ),
@@ -154,12 +153,11 @@ def target_chart(*tables: pd.DataFrame) -> go.Figure:
     )
     return go.Figure(
         traces,
-        style.layout(
+        style.headed(
+            heading,
             height=380,
-            margin={"l": 60, "r": 12, "t": 50, "b": 90},
-            annotations=[style.caption(heading)],
+            below=90,
             showlegend=True,
-            legend={"orientation": "h", "y": -0.22, "yanchor": "top"},
             xaxis=style.axis("ranks", type="log", tickvals=list(tables[0]["world_size"])),
             yaxis=style.axis("seconds", type="log", dtick="D2", tickformat="~g"),
         ),

@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 from dplab import workloads
 from dplab.core.board import Board
-from dplab.core.facts import Facts
 from dplab.core.messages import Train
 from dplab.core.settings import Settings
 from dplab.core.workload import Workload
@@ -28,16 +27,7 @@ def run_as_rank(workload: Workload | str, settings: Settings, folder: Path, devi
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     job = Job(workload, settings, device)
-    described = job.description
-    facts = Facts(
-        workload=described.name,
-        hardware=hardware_of_this_job(device),
-        settings=settings,
-        parameters=described.parameters,
-        frozen_bytes=described.frozen_bytes,
-        notes=described.notes,
-    )
-    writer = RankWriter(folder, facts)
+    writer = RankWriter(folder, job.description.facts(hardware_of_this_job(device), settings))
     Trainer(Seat(device, backend, Board(), rank=0, world_size=1), job, Train(settings), writer.take).run()
     writer.close()
     dist.barrier()  # so that rank 0 finds every file complete

@@ -207,9 +207,10 @@ class Probe:
             for hook in hooks:
                 hook.remove()
 
+    def reading_is_due(self) -> bool:
+        return time.perf_counter() - self._read_at >= self.clock.read_every_s
+
     def finished_steps(self, *, wait: bool = False) -> Iterator[Stamps]:
-        if not wait and time.perf_counter() - self._read_at < self.clock.read_every_s:
-            return
         self._read_at = time.perf_counter()
         self.clock.align()
         while self._unread:

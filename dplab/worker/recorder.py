@@ -18,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 from dplab.core.board import Row
-from dplab.core.facts import Facts
 from dplab.core.messages import Buckets
 from dplab.core.settings import Settings
 from dplab.core.stamps import Stamps
@@ -94,11 +93,9 @@ class _Recorder:
         hardware = hardware_of_this_job(device)
         self._instruments = instruments = Instruments(device, hardware.backend)
         self._probe = probe = Probe(instruments.clock, instruments.lane, Row.private())
-        described = describe(self._module, None)
         settings = Settings(**torch_private.options_of(ddp)) if ddp else Settings(strategy="zero3")
-        facts = Facts(workload=described.name, hardware=hardware, settings=settings, parameters=described.parameters,
-                      frozen_bytes=described.frozen_bytes)  # fmt: skip
-        self._writer = RankWriter(folder, facts)
+        # No notes: the loop may yet switch the model to training.
+        self._writer = RankWriter(folder, describe(self._module, None).facts(hardware, settings, notes=()))
 
         stack.enter_context(tapped(probe, all_reduces_are_buckets=bool(ddp and torch_private.hook_of(ddp))))
         stack.callback(self._sampling.close)
@@ -213,7 +210,8 @@ class _Recorder:
         if ddp and self._step % GRADIENT_SAMPLING == 1:
             probe.note_weights(fingerprints.sample_weights(self._parameters))
         probe.end_step(self._instruments.memory.after(self._step))
-        self._write()
+        if probe.reading_is_due():
+            self._write()
         self._step += 1
         self._begin_step()
 

@@ -61,7 +61,8 @@ class Trainer:
                 if not seat.board.may_start(done):
                     break
                 self._step(done, done - settings.warmup_steps)
-                self._report()
+                if probe.reading_is_due() or self._command.steps_in_epoch:
+                    self._report()
                 if self._command.steps_in_epoch:
                     self._after_epoch(done + 1)
             self._report(wait=True)
