@@ -57,7 +57,7 @@ class Model(NamedTuple):
     dataset: tuple[int, int] | None = None  # its size, and the batch's
 
     def facts(self, hardware: Hardware, settings: Settings, **more: Any) -> Facts:
-        own = {
+        own: dict[str, Any] = {
             "workload": self.name,
             "parameters": self.parameters,
             "frozen_bytes": self.frozen_bytes,

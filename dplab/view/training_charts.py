@@ -51,7 +51,7 @@ def loss_curves(*trainings: Training) -> go.Figure:
                     )
                 )
     sources = style.plain("; ".join(dict.fromkeys(training.facts.source for training in trainings)))
-    axes = {
+    axes: dict[str, Any] = {
         f"xaxis{panel}": style.axis(title, domain=[(panel - 1) * 0.345, panel * 0.345 - 0.035], anchor="y")
         for panel, title in enumerate(_AXES.values(), 1)
     }
