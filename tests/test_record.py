@@ -102,7 +102,7 @@ def test_a_killed_job_keeps_its_steps_and_a_dashboard_follows(lab, tmp_path):
     run = board.wait(6)
     assert run.step_numbers == list(range(6))
     assert any("killed" in note for note in run.notes)
-    lab.call(loop(tmp_path / "later", steps=9, bucket_cap_mb=0))
+    lab.call(loop(tmp_path / "later", steps=9, bucket_cap_mb=1e-9))
     eventually(lambda: "cap 0 MiB" in board.figure.layout.annotations[0].text)
     board.close()
 
