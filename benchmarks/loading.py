@@ -26,7 +26,9 @@ before, start = peak(), time.perf_counter()
 ms, children = (time.perf_counter() - start) * 1e3, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
 print(json.dumps([ms, max(peak(), children) - before]))
 """
-OURS = _MEASURE.format(imports="import dplab, pandas; dplab.load", job="dplab.load(sys.argv[1]).summary()")
+OURS = _MEASURE.format(
+    imports="import dplab.importers.traces.assembly, pandas; dplab.load", job="dplab.load(sys.argv[1]).summary()"
+)
 HTA = _MEASURE.format(
     imports="from hta.trace_analysis import TraceAnalysis",
     job="TraceAnalysis(trace_dir=sys.argv[1]).get_comm_comp_overlap(visualize=False)",

@@ -49,6 +49,17 @@ def test_each_collective_has_one_of_its_names():
         assert {old, new} & vars(dist.ProcessGroup).keys()
 
 
+def test_dropping_a_hook_spares_the_users_own():
+    hooked, unhooked, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    hooked.register_hook(seen.append)
+    for tensor in (hooked, unhooked):
+        tensor.register_hook(seen.append).remove()
+        torch_private.drop_unused_hook(tensor)
+        tensor.register_hook(seen.append)
+    (hooked + unhooked).backward()
+    assert len(seen) == 3
+
+
 def test_a_ddps_own_settings_can_be_read(lab1):
     caps = {"bucket_cap_mb_list": [1, 3]} if TAKES_CAP_LISTS else {"bucket_cap_mb": 3}
 

@@ -56,7 +56,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     # In the order of definition; `buckets` holds indices into it, in launch order.
     parameters: tuple[Parameter, ...] = ()
     buckets: tuple[tuple[int, ...], ...] = ()
-    # For each parameter, the share of backward that has passed when its gradient is in its bucket.
+    # For each parameter, the share of backward that has passed when its gradient is ready.
     gradient_shares: tuple[float, ...] = ()
     knows_each_gradient: bool = True  # a trace may give only the buckets' sizes
     has_unused_parameters: bool = False

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from dplab.core.board import Row
 from dplab.core.stamps import Stamps
 from dplab.worker.clocks import HostClock, Mark
 from dplab.worker.fingerprints import Sample, checksum
 from dplab.worker.lanes import Collective, Future, Lane, Launch
+from dplab.worker.torch_private import drop_unused_hook
 
 # A mark for every gradient costs too much for every step, so only one step in this many takes them.
 GRADIENT_SAMPLING = 8
@@ -192,20 +192,20 @@ class Probe:
 
     @contextmanager
     def marking_gradients(self, parameters: Sequence[Tensor]) -> Iterator[None]:
-        """Mark each gradient in this step. These hooks run after DDP's own, and so after its copy."""
+        """Mark each gradient in this step. Unlike hooks on autograd's nodes, a tensor's can be removed whole."""
         marks: list[Mark] = [None] * len(parameters)
         self._step.gradients = marks
 
         def on_gradient(index: int, *_: object) -> None:
             marks[index] = self.clock.mark()
 
-        nodes = [get_gradient_edge(parameter).node for parameter in parameters]
-        hooks = [node.register_hook(partial(on_gradient, index)) for index, node in enumerate(nodes)]
+        hooks = [own.register_hook(partial(on_gradient, i)) for i, own in enumerate(parameters)]
         try:
             yield
         finally:
-            for hook in hooks:
+            for hook, parameter in zip(hooks, parameters, strict=True):
                 hook.remove()
+                drop_unused_hook(parameter)
 
     def reading_is_due(self) -> bool:
         return time.perf_counter() - self._read_at >= self.clock.read_every_s

@@ -85,6 +85,12 @@ def options_of(ddp: DistributedDataParallel) -> dict[str, Any]:
     return options
 
 
+def drop_unused_hook(tensor: torch.Tensor) -> None:
+    """After its last hook is removed, autograd would still call into Python for this tensor in every step."""
+    if not tensor._backward_hooks:
+        tensor._backward_hooks = None
+
+
 def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
