@@ -1,6 +1,6 @@
 """Interleaving, ratios, and a kernel-shaped link."""
 
-import contextlib
+import dataclasses
 import itertools
 import pickle
 import random
@@ -69,6 +69,17 @@ def timing_lab():
     return dplab.Lab(1 if torch.cuda.device_count() == 1 else None)
 
 
+def built_in(name, device):
+    """Its model is built on the device, as in the lab."""
+    workload = workloads.create(name, device.type)
+
+    def model():
+        with device:
+            return workload.model()
+
+    return dataclasses.replace(workload, model=model)
+
+
 def bare_step_ms(lab, workload, steps=10, around=None, average=statistics.median, **options):
     """Stock DDP on the lab's own processes: per step the mean over ranks, then their `average`.
 
@@ -76,9 +87,8 @@ def bare_step_ms(lab, workload, steps=10, around=None, average=statistics.median
     """
 
     def measure(rank, device):
-        own = workloads.create(workload, device.type) if isinstance(workload, str) else workload
-        with device if isinstance(workload, str) else contextlib.nullcontext():  # as the lab builds them
-            model, step, optimizer = bare.trainer(own, rank, device, **options)
+        own = built_in(workload, device) if isinstance(workload, str) else workload
+        model, step, optimizer = bare.trainer(own, rank, device, **options)
         cuda = device.type == "cuda"
         for _ in range(WARMUP[device.type]):
             step()

@@ -146,3 +146,8 @@ def test_a_compiled_run_is_only_offered_caps_that_compile_allows(gpt_run):
     assert "bucket_cap_mb=0" not in repr(dplab.diagnose(dplab.Timeline(compiled, gpt_run.tables)))
     with pytest.raises(ValueError, match="was compiled"):
         dplab.predict(dplab.Timeline(compiled, gpt_run.tables), strategy="naive")
+
+
+def test_ddps_provisional_buckets_are_not_the_loops_own_collectives(lab):
+    run = lab.run(steady(), warmup=0, steps=2, link=link(0.015))
+    assert "extra_collectives" not in [finding.name for finding in dplab.diagnose(run)]

@@ -70,6 +70,12 @@ class Evidence:
     def named(self, name: str) -> NDArray[np.bool_]:
         return np.array([own == name for own in self.run.tables.names])[self.collectives["name"]]
 
+    @cached_property
+    def unused_maps(self) -> NDArray[np.bool_]:
+        """DDP's all-reduces of which parameters were used."""
+        sized = self.collectives["nbytes"] == 4 * len(self.facts.parameters)
+        return self.named("all_reduce") & sized & (self.settings.find_unused_parameters or self.settings.static_graph)
+
     def count_per_step(self, which: NDArray[np.bool_]) -> int:
         return round(int(which.sum()) / len(self.run.tables.steps))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dplab.analysis.evidence import Evidence, Finding
-from dplab.core.tables import KIND, is_kind
+from dplab.core.tables import COLLECTIVES, KIND, is_kind
 from dplab.core.units import format_bytes
 
 
@@ -32,13 +32,14 @@ def _buffers(evidence: Evidence) -> Iterator[Finding]:
 
 def _others(evidence: Evidence) -> Iterator[Finding]:
     collectives = evidence.collectives
-    own = is_kind(collectives, "all_reduce", "all_gather") & (collectives["bucket"] < 0)
     spans = evidence.run.tables.spans
+    ddps = evidence.run.tables.provisional()[is_kind(spans, *COLLECTIVES)] | evidence.unused_maps
+    own = is_kind(collectives, "all_reduce", "all_gather") & (collectives["bucket"] < 0) & ~ddps
     forwards = spans[(spans["kind"] == KIND["forward"]) & (spans["rank"] == evidence.ranks[0])]
     starts = collectives["start_ms"][own & (collectives["rank"] == evidence.ranks[0])]
     inside = np.searchsorted(forwards["start_ms"], starts) - np.searchsorted(forwards["end_ms"], starts)
-    # Each of them also waits for the slowest rank; that is their cost unless one rank is always the slowest.
-    straggles = any(finding.name == "straggler" for finding in evidence.found)
+    # Each of them also waits for the slowest rank; that is their cost unless a finding already counts it.
+    straggles = any(finding.name in ("straggler", "uneven_work") for finding in evidence.found)
     cost_ms = evidence.exposed_ms(own, with_peer_wait=not straggles)
     if not evidence.matters(cost_ms, 0.08):
         return
