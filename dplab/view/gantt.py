@@ -29,7 +29,7 @@ TRACES: dict[str, tuple[dict[str, Any], str]] = {
 }
 _HEADING_PX, _LINE_PX = 42, 17
 _MARGIN: dict[str, Any] = {
-    "l": 124,
+    "l": style.LANE_LABELS_PX,
     "r": 12,
     "t": 46,
     "b": 42,

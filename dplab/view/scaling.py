@@ -9,7 +9,6 @@ import plotly.graph_objects as go
 from dplab.core.link import Link
 from dplab.core.timeline import Timeline
 from dplab.simulate.scaling import LINKS, WORLD_SIZES, scaling_table
-from dplab.simulate.simulator import Predictor
 from dplab.view import style
 
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "star", "hexagon")
@@ -47,7 +46,8 @@ def scaling(
             ),
         ]
     ranks = {"type": "log", "tickvals": sorted(set(table["world_size"]))}
-    label = f"{run.facts.workload}: {Predictor(run).settings(**changes).describe()}"
+    settings = run.settings.under(changes.get("strategy", run.settings.strategy)).changed(**changes)
+    label = f"{run.facts.workload}: {settings.describe()}"
     heading = (
         f"<b>{style.plain(label)}</b><br>predicted, for ranks as fast as {style.plain(run.facts.hardware.device_name)}"
     )

@@ -13,6 +13,7 @@ SERIES = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, GREY)
 INK = "#777d85"
 GRID = "rgba(128,128,128,0.2)"
 CLEAR = "rgba(0,0,0,0)"
+LANE_LABELS_PX = 124  # the Gantt chart's left margin, which the charts under it share
 AXIS = {"gridcolor": GRID, "linecolor": GRID, "zeroline": False}
 
 

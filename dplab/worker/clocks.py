@@ -81,7 +81,7 @@ class CudaClock(HostClock):
         try:
             event = self._free.pop()
         except IndexError:
-            event = torch.Event(self._device, enable_timing=True)  # a third of torch.cuda.Event's cost
+            event = torch.Event(self._device, enable_timing=True)  # it takes torch.accelerator's cheaper streams
         event.record(stream or torch.accelerator.current_stream(self._device.index))
         return event
 

@@ -8,6 +8,7 @@ from dplab.simulate.planner import layout_of, uniform_caps
 from dplab.simulate.simulator import Predictor
 
 _COUNTLESS = 100
+_LEAST_SHARE = 0.08  # of the step
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -22,7 +23,7 @@ def _counted(evidence: Evidence) -> Iterator[Finding]:
     if (
         count >= _COUNTLESS
         and not evidence.explained_ms
-        and evidence.matters(cost_ms := evidence.exposed_ms(all_reduces), 0.08)
+        and evidence.matters(cost_ms := evidence.exposed_ms(all_reduces), _LEAST_SHARE)
     ):
         yield Finding(
             "buckets_too_small",
@@ -35,7 +36,7 @@ def _counted(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _predicted(evidence: Evidence, predictor: Predictor) -> Iterator[Finding]:
-    if not evidence.matters(evidence.step_ms - predictor.floor_ms(), 0.08):
+    if not evidence.matters(evidence.step_ms - predictor.floor_ms(), _LEAST_SHARE):
         return
     own = (
         evidence.settings.changed(no_sync=True)
@@ -45,7 +46,7 @@ def _predicted(evidence: Evidence, predictor: Predictor) -> Iterator[Finding]:
     tried = {cap: predictor.step_ms(own.changed(bucket_cap_mb=cap)) for cap in uniform_caps(predictor)}
     cap = min(tried, key=lambda cap: (round(tried[cap] / evidence.step_ms, 2), -cap))
     gain_ms = predictor.step_ms(own) - tried[cap]
-    if not evidence.matters(gain_ms, 0.08):
+    if not evidence.matters(gain_ms, _LEAST_SHARE):
         return
     count = len(evidence.facts.buckets)
     fewer = len(layout_of(predictor, own.changed(bucket_cap_mb=cap))) < count

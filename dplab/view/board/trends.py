@@ -28,7 +28,7 @@ def empty_figure() -> dict[str, Any]:
     ]
     layout = style.layout(
         height=215,
-        margin={"l": 124, "r": 12, "t": 28, "b": 40},
+        margin={"l": style.LANE_LABELS_PX, "r": 12, "t": 28, "b": 40},
         legend={"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font": {"size": 11}},
         annotations=[style.caption("measured steps: click one to revisit it", x=0.56, font={"size": 11}, yshift=4)],
         xaxis=style.axis("bucket size (MiB)", type="log", domain=[0, 0.48], tickformat="~g", tickvals=_CAP_TICKS),
