@@ -4,6 +4,8 @@ import gc
 import sys
 import time
 
+import gc
+
 import msgspec
 import psutil
 import pytest
@@ -243,3 +245,16 @@ def test_ddp_or_fsdp_for_a_model_that_does_not_fit():
     assert ddp.memory["optimizer"][0] == pytest.approx(64 * fsdp.memory["optimizer"][0], rel=0.01)
     assert ddp.memory["activations"][0] == fsdp.memory["activations"][0] > 1e9
     assert 0 < fsdp.summary()["overlap"] < 1
+
+
+@pytest.mark.parametrize("strategy", ["zero2", "zero3"])
+def test_a_sharded_model_is_not_also_kept_whole(lab, strategy):
+    def live_bytes(*_):
+        """By the garbage collector's list, which owes nothing to the strategy's own account."""
+        gc.collect()
+        plain = [own for own in gc.get_objects() if type(own) in (torch.Tensor, torch.nn.Parameter)]
+        return sum({own.untyped_storage().data_ptr(): own.untyped_storage().nbytes() for own in plain}.values())
+
+    workload = models.wide(8, 1024, optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+    run = lab.run(workload, steps=1, strategy=strategy)
+    assert lab.call(live_bytes) == pytest.approx([run.facts.trained_bytes / 2] * 2, rel=0.02)

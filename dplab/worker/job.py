@@ -34,8 +34,7 @@ class Job:
         if settings.sync_batch_norm:
             self.module = synchronise_batch_norm(self.module, device)
         self.description = describe(self.module, workload.name, settings.blocks)
-        self.named = trainable(self.module)
-        self.parameters = list(self.named.values())
+        self.find_parameters()
         self.batches = Batches(workload, rank, world_size, settings, device)
         if workload.has_dataset:
             self.description = self.description._replace(dataset=(len(workload.data), self.batches.size))
@@ -46,6 +45,11 @@ class Job:
         self.strategy: Strategy | None = None
         self._replicas_agree = False
         seed_everything(settings.seed + 1 + rank)  # the same weights everywhere, but each rank's own dropout
+
+    def find_parameters(self) -> None:
+        """Again after wrapping: FSDP replaces them by shards, and a stale list would keep the whole model alive."""
+        self.named = trainable(self.module)
+        self.parameters = list(self.named.values())
 
     def new_optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
         optimizer = (self.workload.optimizer or torch.optim.AdamW)(list(parameters))

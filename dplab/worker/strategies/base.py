@@ -31,10 +31,14 @@ class Strategy:
         if in_background and any(isinstance(module, nn.SyncBatchNorm) for module in job.module.modules()):
             raise Refusal("The model's SyncBatchNorm would race with PowerSGD, the ring or the tree; leave one out.")
         self.job, self.wire, self.settings = job, wire, settings
-        self.parameters: Sequence[Tensor] = job.parameters
         self.syncing = True
         self.model: nn.Module = self.wrap(job.module)
+        job.find_parameters()
         self.optimizer = job.optimizer = job.optimizer or self.make_optimizer()
+
+    @property
+    def parameters(self) -> Sequence[Tensor]:
+        return self.job.parameters
 
     @classmethod
     def load(cls, device: torch.device) -> None:

@@ -28,9 +28,6 @@ class Fsdp(Strategy):
         if len(by_dtype(self.parameters)) > 1 or any(not parameter.dim() for parameter in module.parameters()):
             raise Refusal("FSDP needs parameters of one dtype, and none that is a scalar; change them, or use 'ddp'.")
         blocks = find_blocks(module, self.settings.blocks)
-        self._members = {block: [p for p in block.parameters() if p.requires_grad] for block in blocks}
-        in_blocks = {id(parameter) for members in self._members.values() for parameter in members}
-        self._rest = [parameter for parameter in self.parameters if id(parameter) not in in_blocks]
         self._whole: dict[nn.Module, list[nn.Parameter]] = {}  # the gathered weights, in the order of forward
 
         mesh = init_device_mesh(self.job.device.type, (self.wire.world_size,))
@@ -40,7 +37,7 @@ class Fsdp(Strategy):
             fully_shard(block, mesh=mesh, reshard_after_forward=self.settings.traits.stage == 3)
         # Backward begins with the root's weights, so freeing them would gain nothing.
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
-        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._members = {block: [p for p in block.parameters() if p.requires_grad] for block in blocks}
         self._shards = list(module.parameters())
         return module
 
@@ -63,7 +60,9 @@ class Fsdp(Strategy):
             own.mul_(scale)
 
     def buckets(self) -> Sequence[Sequence[Tensor]]:
-        groups: list[Sequence[Tensor]] = [*(self._members.get(unit, []) for unit in reversed(self._whole)), self._rest]
+        in_blocks = {id(parameter) for members in self._members.values() for parameter in members}
+        rest = [parameter for parameter in self.parameters if id(parameter) not in in_blocks]
+        groups: list[Sequence[Tensor]] = [*(self._members.get(unit, []) for unit in reversed(self._whole)), rest]
         return [group for group in groups if group]
 
     def state_dict(self) -> dict[str, Any]:
