@@ -59,13 +59,7 @@ def test_accumulation_stands_in_for_ranks(lab, lab1):
     ids=str,
 )
 def test_the_rate_that_the_optimizer_gets(lab, settings, factors):
-    def model():
-        return nn.Linear(1, 1, bias=False).apply(lambda own: nn.init.zeros_(own.weight))
-
-    falling = dplab.Workload(  # its gradient is always 1, so the loss falls by the rate
-        model, torch.ones(20, 1), lambda model, batch: model(batch).mean(), lambda p: torch.optim.SGD(p, lr=0.5), 1
-    )
-    training = lab.fit(falling, epochs=1.2, accumulate=2, **settings)
+    training = lab.fit(falling(20), epochs=1.2, accumulate=2, **settings)
     assert list(-np.diff(training.curve["loss"]) / 0.5) == pytest.approx(factors)
     assert list(training.curve["lr_factor"][:5]) == pytest.approx(factors)
 
@@ -135,3 +129,23 @@ def test_lamb_is_adamws_direction_at_the_weights_own_length():
         direction = adam[0] - adam[1] + 0.1 * weight
         weight = weight - 0.05 * np.linalg.norm(weight) * direction / np.linalg.norm(direction)
     assert stepped(lambda p: dplab.Lamb(p, 0.05, weight_decay=0.1), gradients) == pytest.approx(weight)
+
+
+def falling(count, batch_size=1):
+    """Its gradient is always 1, so the loss falls by the learning rate of 0.5 in every step."""
+    return dplab.Workload(
+        lambda: nn.Linear(1, 1, bias=False).apply(lambda own: nn.init.zeros_(own.weight)),
+        torch.ones(count, 1),
+        lambda model, batch: model(batch).mean(),
+        lambda parameters: torch.optim.SGD(parameters, lr=0.5),
+        batch_size,
+    )
+
+
+def test_steps_stay_in_order_while_the_kernel_is_busy(lab1):
+    def hold_the_gil(training):
+        if len(training.progress) % 500 == 1:
+            sum(range(10**7))
+
+    training = lab1.fit(falling(4000), on_progress=hold_the_gil)
+    assert list(training.curve["loss"]) == list(-0.5 * np.arange(4000))

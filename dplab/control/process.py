@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import fcntl
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from typing import NamedTuple
 import psutil
 
 from dplab.core.board import nameless_file
+from dplab.core.messages import SERIAL_BYTES
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
@@ -45,7 +47,9 @@ class WorkerProcess:
         self._pipe, far_end = Pipe()
         # Steps come on a pipe of their own, which wakes nobody: waking the kernel would cost CPU ranks time.
         self._quiet_pipe, quiet_end = Pipe(duplex=False)
-        self._draining = threading.Lock()
+        self._receiving = threading.RLock()
+        self._early: dict[int, bytes] = {}  # replies that have overtaken others, by number
+        self._passed_on = 0
         self._stack = nameless_file()
         watched, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb", buffering=0)
@@ -117,9 +121,16 @@ class WorkerProcess:
                 del pickled
 
     def drain(self) -> None:
-        with self._draining, contextlib.suppress(EOFError, OSError):
+        with self._receiving, contextlib.suppress(EOFError, OSError):
             while self._quiet_pipe.poll():
-                self._events.put((self.rank, self._quiet_pipe.recv()))
+                self._pass_on_in_order(self._quiet_pipe.recv_bytes())
+
+    def _pass_on_in_order(self, reply: bytes) -> None:
+        with self._receiving:
+            self._early[int.from_bytes(reply[-SERIAL_BYTES:])] = reply
+            while self._passed_on in self._early:
+                self._events.put((self.rank, pickle.loads(self._early.pop(self._passed_on))))
+                self._passed_on += 1
 
     def _read(self) -> None:
         output = self._process.stdout
@@ -146,7 +157,7 @@ class WorkerProcess:
                     self._events.put((self.rank, Printed(unfinished)))
                     unfinished = ""
                 if replied:
-                    self._events.put((self.rank, self._pipe.recv()))
+                    self._pass_on_in_order(self._pipe.recv_bytes())
         self.drain()
         self._events.put((self.rank, Gone()))
         self._quiet_pipe.close()

@@ -10,6 +10,9 @@ from dplab.core.facts import Facts, Hardware, Parameter
 from dplab.core.memory import Memory
 from dplab.core.settings import Settings
 
+# Replies come on two pipes, which may overtake each other. Each ends in its number, so that their order is kept.
+SERIAL_BYTES = 8
+
 
 class Survey(NamedTuple):
     """Answered with a Machine."""

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import itertools
 import pickle
 import signal
 import traceback
@@ -34,6 +35,7 @@ class Server:
         self._pipe = pipe
         self._quiet_pipe = quiet_pipe
         self._unread_bytes = 0
+        self._serials = itertools.count()
         self._board = board
         self._store_fd = store_fd
         self._code = UserCode()
@@ -49,9 +51,9 @@ class Server:
             try:
                 result = self._handle(command)
                 self._code.note_imports()
-                self._pipe.send(messages.Done(result))
+                self._send(messages.Done(result), eager=True)
             except BaseException as error:
-                self._pipe.send(_failure(error))
+                self._send(_failure(error), eager=True)
                 # Stay until the kernel ends all ranks: leaving would make the peers fail too, and misleadingly.
                 while True:
                     signal.pause()
@@ -67,7 +69,7 @@ class Server:
                 return self._build(command)
             case messages.Train():
                 assert self._job
-                return Trainer(self.seat, self._job, command, partial(self._report, eager=command.eager)).run()
+                return Trainer(self.seat, self._job, command, partial(self._send, eager=command.eager)).run()
             case messages.Calibrate():
                 self.seat.row.enter("calibration")
                 return calibrate(self.seat)
@@ -84,10 +86,11 @@ class Server:
                 self.seat.row.enter("call")
                 return cloudpickle.dumps(function(self.seat.rank, self.seat.device))
 
-    def _report(self, message: object, *, eager: bool) -> None:
+    def _send(self, message: object, *, eager: bool) -> None:
         pickled = pickle.dumps(message)
+        pickled += next(self._serials).to_bytes(messages.SERIAL_BYTES)
         self._unread_bytes += len(pickled)
-        # The kernel empties the quiet pipe whenever it is woken, so that one never fills and the order is kept.
+        # The kernel empties the quiet pipe whenever it is woken, so that one never fills.
         if eager or self._unread_bytes > _QUIET_BYTES:
             self._unread_bytes = 0
             self._pipe.send_bytes(pickled)
