@@ -149,3 +149,44 @@ def test_steps_stay_in_order_while_the_kernel_is_busy(lab1):
 
     training = lab1.fit(falling(4000), on_progress=hold_the_gil)
     assert list(training.curve["loss"]) == list(-0.5 * np.arange(4000))
+
+
+@pytest.mark.parametrize(
+    ("count", "epochs", "accumulate", "steps", "samples"),
+    [(29, 7, 7, 29, 203), (100, 1, 8, 13, 100), (30, 0.1, 1, 3, 3), (3, 2, 16, 1, 6)],
+)
+def test_a_fit_takes_exactly_its_epochs(lab1, count, epochs, accumulate, steps, samples):
+    workload = dataclasses.replace(falling(count), test_data=torch.ones(2, 1))
+    training = lab1.fit(workload, epochs=epochs, accumulate=accumulate)
+    assert (len(training.curve), training.curve["samples"].iloc[-1]) == (steps, samples)
+    assert training.final["loss"] == pytest.approx(-0.5 * steps)  # a short last step is still a mean
+    assert len(training.scores) == min(math.ceil(epochs), steps)
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "deepspeed-1", "deepspeed-2", "deepspeed-3"])
+def test_a_short_last_step_trains_as_under_ddp(lab, strategy):
+    workload, weights = regression(40, batch_size=4), []
+    for own in ("ddp", strategy):
+        assert len(lab.fit(workload, accumulate=3, strategy=own).curve) == 2
+        weights.append(lab.state_dict())
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize(("count", "accumulate"), [(512, 1), (514, 1), (514, 2), (530, 4)])
+def test_a_short_batch_does_not_move_the_noise_scale(lab, count, accumulate):
+    points = 1 + 6.5 * torch.randn(count, 200, generator=torch.Generator().manual_seed(0))
+    workload = dplab.Workload(
+        lambda: nn.Linear(200, 1, bias=False), points, lambda model, x: model(x).mean(), batch_size=32
+    )
+    measured = lab.fit(workload, epochs=12, accumulate=accumulate).noise_scale()
+    assert measured == pytest.approx(float(points.var(0).sum() / points.mean(0).square().sum()), rel=0.1)
+
+
+def test_metrics_are_matched_by_name(lab):
+    def metrics(model, batch):
+        if torch.distributed.get_rank():
+            return {"only here": 7.0, "low": 0.02, "high": 0.98}
+        return {"high": 0.98, "low": 0.02}
+
+    final = lab.fit(dataclasses.replace(falling(2), test_data=torch.ones(9, 1), metrics=metrics)).final
+    assert final == pytest.approx({"loss": -0.5, "high": 0.98, "low": 0.02, "only here": 7.0})

@@ -4,8 +4,6 @@ import gc
 import sys
 import time
 
-import gc
-
 import msgspec
 import psutil
 import pytest

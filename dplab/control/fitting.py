@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 
 from tqdm.auto import tqdm
 
 from dplab.control.crew import Turn
 from dplab.core import messages
-from dplab.core.schedule import lr_factor
+from dplab.core.schedule import Epochs, lr_factor
 from dplab.core.settings import Settings
 from dplab.core.training import Progress, Training
 
@@ -23,9 +23,8 @@ def fit(turn: Turn, settings: Settings, epochs: float, report: Callable[[Trainin
         raise ValueError("fit counts epochs, so it needs a Dataset; pass 'digits', 'gpt-text' or a Workload with one.")
     size, batch_size = model.dataset
     own_share = math.ceil(size / ranks) if settings.distributed_sampler else size
-    steps_in_epoch = math.ceil(own_share / batch_size) / settings.accumulate
-    total = math.ceil(epochs * steps_in_epoch)
-    settings = settings.changed(steps=total, warmup=0)
+    schedule = Epochs(own_share, batch_size, settings.accumulate, epochs)
+    settings = settings.changed(steps=schedule.steps, warmup=0)
     collector = turn.collector(settings, _TIMELINE_STEPS)
     training = Training(collector.facts, min(batch_size, own_share) * settings.accumulate * ranks, size)
 
@@ -38,7 +37,8 @@ def fit(turn: Turn, settings: Settings, epochs: float, report: Callable[[Trainin
         if not collector.take(rank, message):
             return
         stamps = collector.steps[-1]
-        last = training.progress[-1] if training.progress else Progress(0, 0, 0.0, 0, 0, 0, 0)
+        last = training.progress[-1] if training.progress else Progress(0, 0, 0.0, 0, 0, 0, 0, 0)
+        sizes = schedule.batch_sizes(last.step)
         training.progress.append(
             Progress(
                 last.step + 1,
@@ -47,14 +47,15 @@ def fit(turn: Turn, settings: Settings, epochs: float, report: Callable[[Trainin
                 fmean(own.loss for own in stamps),
                 lr_factor(settings, last.step, ranks),
                 *(sum(own.norms[which] for own in stamps) / ranks for which in (0, 1)),
+                ranks * len(sizes) * harmonic_mean(sizes),
             )
         )
         bar.update()
         report(training)
 
     try:
-        with tqdm(total=total, unit="step", leave=False, disable=None, delay=2) as bar:
-            turn.ask(messages.Train(settings, steps_in_epoch=steps_in_epoch), settings.timeout_s, on_message)
+        with tqdm(total=schedule.steps, unit="step", leave=False, disable=None, delay=2) as bar:
+            turn.ask(messages.Train(settings, epochs=schedule), settings.timeout_s, on_message)
     finally:
         training.timeline = collector.timeline()
     report(training)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dplab.core.facts import Facts, Hardware, Parameter
 from dplab.core.memory import Memory
+from dplab.core.schedule import Epochs
 from dplab.core.settings import Settings
 
 # Replies come on two pipes, which may overtake each other. Each ends in its number, so that their order is kept.
@@ -76,7 +77,7 @@ class Train(NamedTuple):
     # The order in which an earlier Train saw the gradients arrive. With it, the first step is a steady one.
     ready_order: tuple[int, ...] = ()
     eager: bool = False  # someone is watching: wake the kernel for each step
-    steps_in_epoch: float = 0.0  # if given, it evaluates after each epoch and takes the gradients' norms
+    epochs: Epochs | None = None  # if given, it evaluates after each epoch and takes the gradients' norms
 
 
 class Calibrate(NamedTuple):

@@ -22,6 +22,7 @@ class Progress(NamedTuple):
     lr_factor: float
     local_norm2: float  # the squared norm of one rank's gradient, as a mean over ranks
     mean_norm2: float  # that of the averaged gradient
+    effective_batch: float  # the batch whose gradient is as noisy; less than the samples if micro-batches are unequal
 
 
 @dataclass(repr=False)
@@ -72,17 +73,19 @@ class Training:
 
         It gives the critical batch size to an order of magnitude. It is infinite if no signal shows.
         """
-        norms = np.array([own[-2:] for own in self.progress[steps]]).reshape(-1, 2)
-        if not len(norms) or np.isnan(norms).any():
+        rows = [(own.local_norm2, own.mean_norm2, own.effective_batch) for own in self.progress[steps]]
+        if not rows or not np.isfinite(rows).all():
             raise ValueError(
                 "The noise scale needs finite gradient norms from two or more ranks, each with its own data; "
                 "fit with plain 'ddp', without fp16 autocast, at a rate that does not diverge."
             )
-        (local, averaged), whole, count = norms.mean(0), self.batch_size, self.dataset_size
+        local, averaged, whole = np.array(rows).T
         own = whole / self.facts.hardware.world_size
-        noise = (local - averaged) / (1 / own - 1 / whole)
+        # Each step is judged at its own batch, since an epoch's last is short. A short one is also less certain.
+        noises = (local - averaged) / (1 / own - 1 / whole)
+        noise = np.average(noises, weights=whole)
         # An epoch draws without replacement, so a batch is nearer the dataset's gradient than the formula expects.
-        signal = (whole * averaged - own * local) / (whole - own) + noise / count
+        signal = np.average(averaged - noises / whole, weights=whole) + noise / self.dataset_size
         return float(max(noise, 0.0) / signal) if signal > 0 else float("inf")
 
     def __repr__(self) -> str:

@@ -1,7 +1,8 @@
 """What training over epochs adds to the steps: held-out evaluation, and the norms behind the noise scale."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,6 +36,7 @@ def evaluate(job: Job, model: nn.Module, settings: Settings, row: Row) -> dict[s
     modes = {module: module.training for module in job.module.modules()}
     job.module.eval()
     sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=job.device))
+    counts = Counter[str]()
     with torch.no_grad(), autocast(job.device, settings):
         for share, batch in zip(shares, loader, strict=True):
             row.enter("evaluation")
@@ -46,12 +48,19 @@ def evaluate(job: Job, model: nn.Module, settings: Settings, row: Row) -> dict[s
             for name, value in values.items():
                 if (mean := torch.as_tensor(value)).numel() != 1:
                     raise Refusal(f"The metric {name!r} has shape {list(mean.shape)}; return its mean over the batch.")
-                sums[name] += mean.double().squeeze() * len(share)
+                if share:
+                    sums[name] += mean.double().squeeze() * len(share)
+                    counts[name] += len(share)
     for module, training in modes.items():
         module.training = training
-    totals = torch.stack(list(sums.values()))
-    dist.all_reduce(totals)
-    return dict(zip(sums, (totals / count).tolist(), strict=True))
+    # By name: ranks may give their metrics in another order, or some of them only for some batches.
+    parts: list[Any] = [None] * ranks
+    dist.all_gather_object(parts, {name: (total.item(), counts[name]) for name, total in sums.items()})
+    by_name = defaultdict(list)
+    for part in parts:
+        for name, total_and_count in part.items():
+            by_name[name].append(total_and_count)
+    return {name: sum(total for total, _ in own) / sum(n for _, n in own) for name, own in by_name.items()}
 
 
 class Norms(Observer):

@@ -14,9 +14,11 @@ HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMES_SHOWN = 8
 
 
-def train_step(job: Job, strategy: Strategy, settings: Settings, scaler: torch.GradScaler, probe: Probe) -> None:
-    for micro_batch in range(settings.accumulate):
-        synchronised = micro_batch == settings.accumulate - 1 or not settings.no_sync
+def train_step(
+    job: Job, strategy: Strategy, settings: Settings, scaler: torch.GradScaler, probe: Probe, micro_batches: int
+) -> None:
+    for micro_batch in range(micro_batches):
+        synchronised = micro_batch == micro_batches - 1 or not settings.no_sync
         # no_sync must enclose forward too: that is where DDP decides whether backward will all-reduce.
         with nullcontext() if synchronised else strategy.no_sync():
             probe.enter("data")
@@ -28,7 +30,7 @@ def train_step(job: Job, strategy: Strategy, settings: Settings, scaler: torch.G
                 loss = scalar_loss(job.workload.loss(strategy.model, batch))
             probe.count(loss, samples)
             probe.enter("backward")
-            strategy.backward(scaler.scale(loss / settings.accumulate if settings.accumulate > 1 else loss))
+            strategy.backward(scaler.scale(loss / micro_batches if micro_batches > 1 else loss))
         if synchronised:
             if not strategy.waits_in_backward:
                 probe.enter("sync")

@@ -1,7 +1,6 @@
 """One Train command: wrap the model, run the steps, report them."""
 
 import importlib
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from dplab.core.messages import Buckets, Order, Scores, Train
-from dplab.core.schedule import lr_factor
+from dplab.core.schedule import Epochs, lr_factor
 from dplab.core.settings import Settings
 from dplab.worker.emulation import EmulatedLane
 from dplab.worker.epochs import Norms, evaluate
@@ -22,8 +21,6 @@ from dplab.worker.step import train_step
 from dplab.worker.strategies.base import Strategy
 from dplab.worker.taps import tapped
 from dplab.worker.wire import Wire
-
-_MOST_EVALUATIONS = 50
 
 
 def strategy_class(settings: Settings) -> type[Strategy]:
@@ -49,10 +46,10 @@ class Trainer:
         self._settling = 0 if command.ready_order else settings.settling_steps
         # A sparse bucket can be read only after a backward has filled it.
         self._layout_step = self._settling - 1 + any(parameter.sparse for parameter in job.description.parameters)
-        self._norms = Norms(job, self._probe) if command.steps_in_epoch and Norms.available(job, settings) else None
+        self._norms = Norms(job, self._probe) if command.epochs and Norms.available(job, settings) else None
 
     def run(self) -> None:
-        seat, probe, settings = self._seat, self._probe, self._settings
+        seat, probe, settings, epochs = self._seat, self._probe, self._settings, self._command.epochs
         if self._layout_step < 0:
             self._send_layout()
         watching = seat.clock.watching_waits(probe.blocking) if self._strategy.uses_streams else nullcontext()
@@ -61,10 +58,10 @@ class Trainer:
                 if not seat.board.may_start(done):
                     break
                 self._step(done, done - settings.warmup_steps)
-                if probe.reading_is_due() or self._command.steps_in_epoch:
+                if probe.reading_is_due() or epochs:
                     self._report()
-                if self._command.steps_in_epoch:
-                    self._after_epoch(done + 1)
+                if epochs:
+                    self._after_step_of_fit(epochs, done)
             self._report(wait=True)
         if self._link:
             self._link.close()
@@ -83,8 +80,10 @@ class Trainer:
             job.scale_lr(lr_factor(settings, job.steps_done, dist.get_world_size()))
         # The last warm-up step is a sampled one, for free.
         sampled = step % GRADIENT_SAMPLING == GRADIENT_SAMPLING - 1 or (ledger and step == 0)
+        epochs = self._command.epochs
+        micro_batches = len(epochs.batch_sizes(step)) if epochs else settings.accumulate
         with probe.marking_gradients(job.parameters) if sampled and settings.strategy == "ddp" else nullcontext():
-            train_step(job, strategy, settings, self._scaler, probe)
+            train_step(job, strategy, settings, self._scaler, probe, micro_batches)
         job.steps_done += 1
         if sampled and settings.traits.stage < 2:
             probe.note_weights(sample_weights(job.parameters))
@@ -106,11 +105,10 @@ class Trainer:
             if stamps.step >= 0 or stamps.gradients:
                 self._send(stamps)
 
-    def _after_epoch(self, done: int) -> None:
-        job, total = self._job, self._settings.steps
+    def _after_step_of_fit(self, epochs: Epochs, step: int) -> None:
+        job = self._job
         while job.batches.orders:
             self._send(Order(*job.batches.orders.pop(0)))
-        every = self._command.steps_in_epoch * math.ceil(total / self._command.steps_in_epoch / _MOST_EVALUATIONS)
-        if job.workload.test_data is not None and (done == total or done // every > (done - 1) // every):
-            self._send(Scores(done, evaluate(job, self._strategy.model, self._settings, self._seat.row)))
+        if job.workload.test_data is not None and epochs.evaluates_after(step):
+            self._send(Scores(step + 1, evaluate(job, self._strategy.model, self._settings, self._seat.row)))
             self._probe.restart()

@@ -65,9 +65,10 @@ class DeepSpeedZero(Strategy):
         return engine
 
     def backward(self, loss: Tensor) -> None:
+        self.model.set_gradient_accumulation_boundary(self.syncing)  # a fit's last step may be short
         self.model.backward(loss, scale_wrt_gas=False)
         if not self.syncing:
-            self.model.step()  # it counts micro-batches by these calls, and steps only after the last
+            self.model.step()  # it expects this after every micro-batch, and steps only at the boundary
 
     def clip(self, max_norm: float) -> None:
         """It clips inside its step."""
