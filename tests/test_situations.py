@@ -89,3 +89,23 @@ def test_peak_memory_follows_the_run(lab):
 
     peaks = [lab.run(models.small(loss=loss), steps=1).summary()["peak_bytes"] for loss in (hungry, models.mse)]
     assert peaks[0] - peaks[1] == pytest.approx(100 * MIB, rel=0.2)
+
+
+def test_no_transfer_beats_an_emulated_link(lab):
+    link = dplab.Link(gbps=1.5, latency_us=50)
+    run = lab.run("gpt", steps=4, bucket_cap_mb=0.11, link=link)
+    spans = run.spans.query("kind == 'all_reduce'")
+    transfer_ms = spans["end_ms"] - spans.groupby(["step", "order"])["start_ms"].transform("max")
+    assert (transfer_ms >= link.times_ms("all_reduce", spans["nbytes"].to_numpy(), 2) - 1e-6).all()
+    for _, own in spans.groupby("rank"):
+        assert (own["start_ms"][1:].to_numpy() >= own["end_ms"][:-1].to_numpy()).all()
+
+
+@pytest.mark.parametrize("step", [16, 22])
+def test_peak_memory_is_the_whole_runs(lab, step):
+    def data(rank, index):
+        torch.ones(200 * MIB // 4 if index == step else 1)
+        return models.regression_batch(rank, index)
+
+    spiked, even = (lab.run(models.small(data=data), steps=steps, warmup=0) for steps in (23, 8))
+    assert spiked.summary()["peak_bytes"] - even.summary()["peak_bytes"] == pytest.approx(200 * MIB, rel=0.1)

@@ -18,7 +18,7 @@ _STOP, _GRANTED = 0, 1
 JOINS_AT_ONCE = 16
 # Cells of a rank's row. Two slots for joins suffice: no rank gets two postings ahead of another.
 _STEP, _IN_PHASE, _MOVES, _LAUNCHED, _BUCKETS, _PULSE, _JOINS = range(7)
-_SLOT = 1 + JOINS_AT_ONCE
+_SLOT = 1 + 2 * JOINS_AT_ONCE
 _ROW = _JOINS + 2 * _SLOT
 _BYTES = 8 * _ROW * (1 + MAX_RANKS)
 
@@ -103,7 +103,7 @@ class Row:
         return Position(cells[_MOVES], cells[_LAUNCHED], int(cells[_STEP]), phase, int(cells[_BUCKETS]))
 
     def post_joins(self, serial: int, times: list[float]) -> None:
-        """When this rank joined its next few collectives."""
+        """For each of its next few collectives, when this rank joined it and when the real backend finished it."""
         slot = _JOINS + _SLOT * (serial % 2)
         for cell, time in enumerate(times, slot + 1):
             self._cells[cell] = time

@@ -45,7 +45,6 @@ class EmulatedLane:
         self._rows = [seat.board.row(rank) for rank in range(seat.world_size)]
         self._serial = 0
         self._link_free = 0.0
-        self._last_end = 0.0
         self._held: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="dplab-link", daemon=True)
         self._thread.start()
@@ -83,16 +82,16 @@ class EmulatedLane:
 
     def _hold(self, sent: list[_Sent]) -> object:
         self._serial += 1
-        self._row.post_joins(self._serial, readies := [self._time(own.real.ready) for own in sent])
         results = [own.future.wait() for own in sent]
-        for (emulated, real, _), ready, last_join in zip(sent, readies, self._last_joins(), strict=False):
-            real_end = time.perf_counter() if real.end is None else self._time(real.end)  # None: only just ended
-            self._clock.release([] if real.end is None else [real.end])
-            takes_s = self._takes_s(emulated.kind, emulated.nbytes)
-            self._link_free = max(last_join, self._link_free) + takes_s
-            emulated.start = max(ready, self._last_end)
-            emulated.end = self._last_end = max(self._link_free, real_end, self._last_end)
-            emulated.overrun_s = emulated.end - max(emulated.start, last_join) - takes_s
+        times = [own for _, real, _ in sent for own in (self._time(real.ready), self._end_of(real))]
+        self._row.post_joins(self._serial, times)
+        latest = self._latest_of_all_ranks()
+        # Every rank works this out from the same times, so they agree on when the link is free.
+        for (emulated, *_), ready, last_join, real_end in zip(sent, times[::2], latest[::2], latest[1::2], strict=False):
+            due = max(last_join, self._link_free) + self._takes_s(emulated.kind, emulated.nbytes)
+            emulated.start = max(ready, self._link_free)
+            emulated.end = self._link_free = max(due, real_end)
+            emulated.overrun_s = emulated.end - due
         while (remaining := self._link_free - time.perf_counter()) > 0:
             time.sleep(min(remaining, _PULSE_S))
             self._row.pulse()
@@ -102,7 +101,14 @@ class EmulatedLane:
         self._clock.wait(mark)
         return self._clock.read(mark)
 
-    def _last_joins(self) -> list[float]:
+    def _end_of(self, real: Collective) -> float:
+        if (mark := real.end) is None:  # it has only just ended
+            return time.perf_counter()
+        end = self._time(mark)
+        self._clock.release([mark])
+        return end
+
+    def _latest_of_all_ranks(self) -> list[float]:
         while True:
             joins = [own for row in self._rows if (own := row.joins(self._serial))]
             if len(joins) == len(self._rows):
