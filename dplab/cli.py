@@ -2,11 +2,11 @@
 
 import ast
 import contextlib
-import json
 import os
 import runpy
 import shutil
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dplab
+from dplab.core.atomic import check_writable
 
 if TYPE_CHECKING:
     from dplab.core.workload import Workload
@@ -42,6 +43,16 @@ def _plain_errors() -> Iterator[None]:
     except (ValueError, TypeError, OSError, dplab.WorkerError) as error:
         typer.echo(f"dplab: {error}", err=True)
         raise typer.Exit(FAILED) from None
+    except Exception:
+        traceback.print_exc()
+        raise typer.Exit(FAILED) from None  # Python's own exit code would mean SLOWER
+
+
+def _json(answer: object) -> str:
+    """NaN becomes null, since JSON has no NaN."""
+    import msgspec
+
+    return msgspec.json.format(msgspec.json.encode(answer, enc_hook=float)).decode()
 
 
 def _settings(words: list[str]) -> dict[str, Any]:
@@ -61,13 +72,20 @@ def _settings(words: list[str]) -> dict[str, Any]:
     return settings
 
 
-def _workload(target: str) -> "Workload | str":
+def _workload(target: str, out: Path | None = None) -> "Workload | str":
     file, _, name = target.rpartition(":")
     if not file and not target.endswith(".py"):
         return target
     file, name = (file, name) if file else (target, "workload")
     sys.path.insert(0, str(Path(file).resolve().parent))
-    found = runpy.run_path(file).get(name)
+    if out and out.is_file():
+        check_writable(out, [Path(file)])
+    try:
+        found = runpy.run_path(file).get(name)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        where = f"{file}, line {lines[-1]}," if lines else file
+        raise ValueError(f"{where} could not be run: {type(error).__name__}: {error}") from None
     if not isinstance(found, dplab.Workload):
         raise ValueError(f"{file} has no dplab.Workload named {name!r}; write FILE.py:NAME with the name of one.")
     return found
@@ -109,7 +127,7 @@ def run(
     """Measure a workload, here or under torchrun. Any setting of Lab.run may follow, as in --bucket-cap-mb 5."""
     with _plain_errors():
         settings = _settings(context.args)
-        checked, chosen = dplab.Settings().changed(**settings), _workload(workload)
+        checked, chosen = dplab.Settings().changed(**settings), _workload(workload, out)
         if "TORCHELASTIC_RUN_ID" in os.environ:
             from dplab.worker.launched import run_as_rank
 
@@ -121,6 +139,8 @@ def run(
             if os.environ["RANK"] == "0":
                 typer.echo(f"{dplab.load(out)}\nRecorded in {out}")
             return
+        if out:
+            check_writable(out)
         with dplab.Lab(world_size, device) as workers:
             measured = workers.run(chosen, **settings)
         typer.echo(measured)
@@ -138,7 +158,7 @@ def tune(
         with dplab.Lab(world_size, device) as workers:
             tuning = workers.tune(chosen, **settings)
     answer = {"kwargs": tuning.kwargs, "gain": tuning.gain._asdict(), "source": tuning.timeline.source}
-    typer.echo(json.dumps(answer) if as_json else tuning)
+    typer.echo(_json(answer) if as_json else tuning)
 
 
 @app.command()
@@ -151,15 +171,16 @@ def report(
     """Summarise and diagnose a run."""
     with _plain_errors():
         loaded = dplab.load(path)
-        for output, write in ((html, loaded.to_html), (trace, loaded.to_trace)):
-            if output and output.resolve() == path.resolve():
-                raise ValueError(f"{output} is the run itself; write to another file.")
-            if output:
-                write(output)
+        wanted = [(output, write) for output, write in ((html, loaded.to_html), (trace, loaded.to_trace)) if output]
+        writers = {loaded.check_export(output): write for output, write in wanted}
+        if len(writers) < len(wanted):
+            raise ValueError(f"--html and --trace both name {html}; give each its own file.")
+        for output, write in writers.items():
+            write(output)
         diagnosis = dplab.diagnose(loaded)
-    facts = {"label": loaded.label, "source": loaded.source, "steps": len(loaded.step_numbers), "notes": loaded.notes}
-    numbers = {"summary": loaded.medians, "findings": [finding._asdict() for finding in diagnosis]}
-    typer.echo(json.dumps(facts | numbers, indent=2) if as_json else f"{loaded}\n\n{diagnosis}")
+        about = {"label": loaded.label, "source": loaded.source, "steps": len(loaded.step_numbers)}
+        rest = {"notes": loaded.notes, "summary": loaded.medians, "findings": [own._asdict() for own in diagnosis]}
+        typer.echo(_json(about | rest) if as_json else f"{loaded}\n\n{diagnosis}")
 
 
 @app.command()
@@ -174,9 +195,9 @@ def compare(
     with _plain_errors():
         runs = dplab.load(before), dplab.load(after)
         gain = unpaired_gain(*((own.step_ms + own.stall_ms).tolist() for own in runs))
+        for path, own in zip((before, after), runs, strict=True):
+            typer.echo(f"{path}: {own.label}; {own.source}\n  {own.headline}")
     slower = -gain.share > threshold / 100 and gain.high < 0
-    for path, own in zip((before, after), runs, strict=True):
-        typer.echo(f"{path}: {own.label}; {own.source}\n  {own.headline}")
     change = f"{-gain.share:+.1%} ({-gain.high:+.1%} to {-gain.low:+.1%} at {CONFIDENCE:.0%} confidence)"
     typer.echo(f"Step time {change}: {'SLOWER' if slower else 'no slowdown'} beyond {threshold:g}% and the noise.")
     raise typer.Exit(SLOWER if slower else 0)

@@ -1,4 +1,6 @@
+import gzip
 import json
+import math
 import time
 
 import pytest
@@ -67,3 +69,77 @@ def test_errors_are_one_line_and_exit_with_2(arguments, words):
     result = dplab_(*arguments)
     assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
     assert words in result.stderr
+
+
+def write_trace(path):
+    events = [{"ph": "X", "cat": "cpu_op", "name": "Optimizer.step#SGD", "ts": 0, "dur": 900, "tid": 1}]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps({"traceEvents": events, "distributedInfo": {"rank": 0, "world_size": 2}}))
+    return path
+
+
+def test_no_output_replaces_an_input(tmp_path, gpt_run):
+    trace, job = write_trace(tmp_path / "traces" / "trace.json"), tmp_path / "job.py"
+    (link := tmp_path / "link.json").symlink_to(trace)
+    job.write_text("from support import models\nworkload = models.small()")
+    gpt_run.save(other := tmp_path / "20270101-000000000-abcd.rank1.dplab")
+    before = {file: file.read_bytes() for file in (trace, job, other)}
+    for arguments in (
+        ("report", trace.parent, "--trace", trace),
+        ("report", trace.parent, "--html", tmp_path / "new.html", "--trace", link),
+        ("report", trace, "--html", other),
+        ("run", job, "--out", job),
+    ):
+        result = dplab_(*arguments)
+        assert (result.exit_code, "would be lost" in result.stderr) == (2, True)
+    with pytest.raises(ValueError, match="would be lost"):
+        dplab.load(trace.parent).save(trace)
+    assert dplab_("report", trace, "--html", tmp_path / "x", "--trace", tmp_path / "x").exit_code == 2
+    assert {file: file.read_bytes() for file in before} == before
+    assert not (tmp_path / "new.html").exists()
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_measuring(tmp_path, monkeypatch):
+    monkeypatch.setattr(dplab, "Lab", None)
+    (tmp_path / "file").touch()
+    for out, words in ((tmp_path, "is a folder"), (tmp_path / "file" / "run", "not a folder")):
+        result = dplab_("run", "mlp", "--out", out)
+        assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("deep.json", lambda: b"[" * 20_000 + b"]" * 20_000, "nested"),
+        ("bomb.json.gz", lambda: gzip.compress(b"[") + gzip.compress(b" " * 2**24) * 600, "times its size"),
+        ("job.py", lambda: b"\nimport no_such_module", "line 2, could not be run: ModuleNotFoundError"),
+        ("job.py", lambda: b"def broken(:", "SyntaxError"),
+        ("job.py", lambda: b"raise SystemExit(1)", "SystemExit"),
+    ],
+)
+def test_a_bad_file_is_one_line_and_never_exit_code_1(tmp_path, name, content, words):
+    (file := tmp_path / name).write_bytes(content())
+    result = dplab_("run", file) if name.endswith(".py") else dplab_("compare", file, file)
+    assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
+    assert words in result.stderr
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_a_nan_loss_is_a_finding_in_valid_json(lab, tmp_path):
+    run = lab.run(models.small(loss=lambda model, batch: models.mse(model, batch) * math.nan), steps=2)
+    run.save(tmp_path / "run")
+    answer = strict_json(dplab_("report", tmp_path / "run", "--json").stdout)
+    assert (answer["summary"]["loss"], answer["findings"][0]["name"]) == (None, "nan_loss")
+    assert "nan_loss" not in [finding.name for finding in dplab.diagnose(dplab.predict(run))]
+
+
+def test_what_a_trace_does_not_show_is_unknown(tmp_path):
+    trace = write_trace(tmp_path / "trace.json")
+    answer = strict_json(dplab_("report", trace, "--json").stdout)
+    assert [answer["summary"][name] for name in ("samples_per_s", "peak_bytes", "sent_bytes")] == [None] * 3
+    assert answer["findings"] == []
+    assert dplab.load(trace).steps[["samples", "peak_bytes", "sent_bytes"]].isna().all(axis=None)
+    assert dplab.estimate("mlp", step_ms=10).summary().isna()["peak_bytes"]

@@ -55,7 +55,8 @@ def test_without_step_marks_or_shapes_the_rest_is_shown(lab, tmp_path):
     lab.call(profiled(tmp_path, models.wide(), marked=False, shapes=False))
     run = dplab.load(tmp_path / "worker-0.json")
     assert len(run.step_numbers) == 5
-    assert run.summary()["comm_ms"] > 0 and not run.summary().isna().any()
+    assert run.summary()["comm_ms"] > 0
+    assert list(run.summary().loc[lambda own: own.isna()].index) == ["samples_per_s", "sent_bytes", "peak_bytes"]
     assert all(any(words in note for note in run.notes) for words in ("marks no steps", "record_shapes", "1 of the 2"))
     with pytest.raises(ValueError, match="record_shapes=True"):
         dplab.predict(run, bucket_cap_mb=1)
@@ -152,7 +153,8 @@ def test_public_traces(samples, folder, percent, all_reduces):
     assert [100 * own for _, own in sorted(run.facts.kernel_overlap.items())] == pytest.approx(percent, abs=0.5)
     spans = run.spans.query(f"kind == 'all_reduce' and step == {run.step_numbers[-1]} and rank == rank.min()")
     assert list(spans["nbytes"]) == all_reduces
-    assert not run.summary().isna().any()
+    unknown = {"samples_per_s", "peak_bytes", *["sent_bytes"] * (0 in all_reduces)}
+    assert set(run.summary().loc[lambda own: own.isna()].index) == unknown
     assert dplab.gantt(run).data and dplab.diagnose(run) is not None
 
 

@@ -8,6 +8,7 @@ from dplab.core.timeline import Timeline
 
 # In this order: each check leaves out what those before it have explained, and the link gets what remains.
 CHECKS = (
+    "loss",
     "replicas",
     "straggler",
     "stalls",

@@ -155,7 +155,8 @@ class Turn:
         crew = self.crew
         assert crew.model
         notes = (*crew.pool.caveats, *crew.model.notes)
-        return Collector(crew.model.facts(crew.hardware, settings, calibration=crew.calibration, notes=notes), window)
+        facts = crew.model.facts(crew.hardware, settings, calibration=crew.calibration, notes=notes, has_loss=True)
+        return Collector(facts, window)
 
     def train(
         self,

@@ -46,7 +46,8 @@ def fit(turn: Turn, settings: Settings, epochs: float, report: Callable[[Trainin
                 last.seconds + fmean(own.phases[-1][1] - own.phases[0][1] for own in stamps),
                 fmean(own.loss for own in stamps),
                 lr_factor(settings, last.step, ranks),
-                *(sum(own.norms[which] for own in stamps) / ranks for which in (0, 1)),
+                fmean(own.norms[0] for own in stamps),
+                fmean(own.norms[1] for own in stamps),
                 ranks * len(sizes) * harmonic_mean(sizes),
             )
         )

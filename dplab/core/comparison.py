@@ -53,7 +53,9 @@ class Comparison:
         }
         table = self.table
         printed = table.assign(**{name: table[name].map(write, na_action="ignore") for name, write in formats.items()})
-        return printed.fillna("").set_axis(["step", "exposed", "sent by a rank", "memory of a rank", "source"], axis=1)
+        return printed.fillna("unknown").set_axis(
+            ["step", "exposed", "sent by a rank", "memory of a rank", "source"], axis=1
+        )
 
     def __repr__(self) -> str:
         return self.printed_table().to_string()

@@ -60,6 +60,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     gradient_shares: tuple[float, ...] = ()
     knows_each_gradient: bool = True  # a trace may give only the buckets' sizes
     has_unused_parameters: bool = False
+    has_loss: bool = False  # the steps hold the loss, so a NaN there is the loss's own
     frozen_bytes: int = 0
     # Of a trace, by rank: overlap as HolisticTraceAnalysis defines it.
     kernel_overlap: dict[int, float] = {}

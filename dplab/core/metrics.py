@@ -1,10 +1,11 @@
 """The one definition of each number. docs/reading.md gives the same in words."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dplab.core.facts import Facts
 from dplab.core.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is_kind
 
 Floats = NDArray[np.float64]
@@ -72,9 +73,9 @@ def exposed(tables: Tables) -> Intervals:
     return union(intervals_of(tables, *COLLECTIVES), without=computing(tables))
 
 
-def sent_bytes(tables: Tables, world_size: int) -> Floats:
+def sent_bytes(tables: Tables, facts: Facts) -> Floats:
     """What each rank puts on its link, by the usual ring algorithms. Rank 0 is the root of a gather or scatter."""
-    spans = tables.spans[is_kind(tables.spans, *COLLECTIVES)]
+    spans, world_size = tables.spans[is_kind(tables.spans, *COLLECTIVES)], facts.hardware.world_size
     share = (world_size - 1) / world_size
     factors = {
         "all_reduce": (2 * share,) * 2,
@@ -85,7 +86,19 @@ def sent_bytes(tables: Tables, world_size: int) -> Floats:
     }
     by_kind = np.array([factors.get(kind, (share, share)) for kind in KINDS], np.float64)
     sent = spans["nbytes"] * by_kind[spans["kind"], (spans["rank"] == 0).astype(np.intp)]
-    return np.bincount(_step_rows(tables, spans), sent, len(tables.steps)).astype(np.float64).round()
+    rows = _step_rows(tables, spans)
+    totals = np.bincount(rows, sent, len(tables.steps)).astype(np.float64).round()
+    if facts.origin == "imported" and world_size > 1:  # a trace may lack the sizes, or the collectives themselves
+        totals[rows[(spans["nbytes"] == 0) & ~is_kind(spans, "other", "recv")]] = np.nan
+        totals[totals == 0] = np.nan
+    return totals
+
+
+def counts(tables: Tables, facts: Facts) -> dict[str, NDArray[Any]]:
+    """Samples and bytes, for every row of the table of steps. Unknown is NaN."""
+    stored = {name: tables.steps[name] for name in ("samples", "peak_bytes")}
+    known = {name: column if column.all() else np.where(column, column, np.nan) for name, column in stored.items()}
+    return known | {"sent_bytes": sent_bytes(tables, facts)}
 
 
 def per_rank_step(tables: Tables) -> dict[str, Floats]:
@@ -105,16 +118,17 @@ def per_rank_step(tables: Tables) -> dict[str, Floats]:
     }
 
 
-def per_step(tables: Tables, world_size: int) -> dict[str, Floats]:
+def per_step(tables: Tables, facts: Facts) -> dict[str, Floats]:
     """Each metric's mean over ranks, for every step; for bytes, the largest rank's."""
-    _, firsts, counts = np.unique(tables.steps["step"], return_index=True, return_counts=True)
-    columns = per_rank_step(tables) | {name: tables.steps[name] for name in ("loss", "samples")}
-    means = {name: np.add.reduceat(column, firsts) / counts for name, column in columns.items()}
+    _, firsts, ranks = np.unique(tables.steps["step"], return_index=True, return_counts=True)
+    counted = counts(tables, facts)
+    columns = per_rank_step(tables) | {"loss": tables.steps["loss"], "samples": counted["samples"]}
+    means = {name: np.add.reduceat(column, firsts) / ranks for name, column in columns.items()}
     hidden = means["comm_ms"] - means["exposed_ms"]
     # With no communication there is nothing left to hide.
     overlap = np.divide(hidden, means["comm_ms"], out=np.ones_like(hidden), where=means["comm_ms"] > 0)
     means["overlap"] = overlap.clip(0, 1)
-    means["samples_per_s"] = means.pop("samples") * world_size / means["step_ms"] * 1e3
-    means["sent_bytes"] = np.maximum.reduceat(sent_bytes(tables, world_size), firsts)
-    means["peak_bytes"] = np.maximum.reduceat(tables.steps["peak_bytes"], firsts).astype(np.float64)
+    means["samples_per_s"] = means.pop("samples") * facts.hardware.world_size / means["step_ms"] * 1e3
+    for name in ("sent_bytes", "peak_bytes"):
+        means[name] = np.maximum.reduceat(counted[name], firsts).astype(np.float64)
     return means

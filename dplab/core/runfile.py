@@ -115,7 +115,7 @@ class RunFile:
                     raise self.problem(f"it is damaged (wrong checksum). {_AGAIN}")
                 try:
                     frame = _DECODER.decode(body)
-                except msgspec.DecodeError as error:
+                except (msgspec.DecodeError, RecursionError) as error:
                     raise self.problem(f"it is damaged ({error}). {_AGAIN}") from None
                 self._offset += _FRAME.size + length
                 yield frame

@@ -27,7 +27,7 @@ class Epochs(NamedTuple):
     samples: int  # this rank's, in an epoch
     batch_size: int
     accumulate: int
-    count: float
+    epochs: float
 
     @property
     def batches_in_epoch(self) -> int:
@@ -36,7 +36,7 @@ class Epochs(NamedTuple):
     @property
     def batches(self) -> int:
         # Rounded first, since 0.1 * 30 is a little more than 3.
-        return max(math.ceil(round(self.count * self.batches_in_epoch, 6)), 1)
+        return max(math.ceil(round(self.epochs * self.batches_in_epoch, 6)), 1)
 
     @property
     def steps(self) -> int:
@@ -48,5 +48,5 @@ class Epochs(NamedTuple):
         return [min(self.batch_size, self.samples - i % self.batches_in_epoch * self.batch_size) for i in batches]
 
     def evaluates_after(self, step: int) -> bool:
-        every = self.batches_in_epoch * math.ceil(self.count / _MOST_EVALUATIONS)
+        every = self.batches_in_epoch * math.ceil(self.epochs / _MOST_EVALUATIONS)
         return step == self.steps - 1 or (step + 1) * self.accumulate // every > step * self.accumulate // every

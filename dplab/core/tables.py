@@ -58,9 +58,10 @@ class RankStep(NamedTuple):
     end_ms: float
     spans: list[Span]
     loss: float = float("nan")
+    # In these four, 0 stands for unknown.
     samples: int = 0
     peak_bytes: int = 0
-    batch_hash: int = 0  # 0: not taken
+    batch_hash: int = 0
     weights_hash: int = 0
 
 

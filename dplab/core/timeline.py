@@ -1,13 +1,16 @@
 """What happened in a run, or would."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dplab.core import metrics, runfile
+from dplab.core.atomic import check_writable
 from dplab.core.chrome_trace import write_trace
 from dplab.core.facts import Facts
 from dplab.core.link import Link, bus_factor
@@ -28,9 +31,11 @@ _FIRST_STEPS = 3
 class Timeline:
     """The spans of some steps on every rank, on one clock. As a cell's value it shows its Gantt chart."""
 
-    def __init__(self, facts: Facts, tables: Tables) -> None:
+    def __init__(self, facts: Facts, tables: Tables, files: Iterable[Path] = ()) -> None:
         self.facts = facts
         self.tables = tables
+        self.files = tuple(file.resolve() for file in files)
+        """The recording or traces that it was read from, which hold more than any export of it."""
 
     @property
     def settings(self) -> Settings:
@@ -71,11 +76,8 @@ class Timeline:
     @cached_property
     def steps(self) -> "pd.DataFrame":
         """One row for each rank in each step: its times, loss, samples and peak memory."""
-        steps = self.tables.steps
-        sent = {"sent_bytes": metrics.sent_bytes(self.tables, self.world_size)}
-        return _frame(
-            {name: steps[name] for name in steps.dtype.names or ()} | metrics.per_rank_step(self.tables) | sent
-        )
+        stored = {name: self.tables.steps[name] for name in self.tables.steps.dtype.names or ()}
+        return _frame(stored | metrics.per_rank_step(self.tables) | metrics.counts(self.tables, self.facts))
 
     @cached_property
     def memory(self) -> "pd.DataFrame":
@@ -103,7 +105,7 @@ class Timeline:
     @cached_property
     def per_step(self) -> dict[str, metrics.Floats]:
         # In pieces that stay in the cache, which also bounds the memory that a long recording needs.
-        pieces = [metrics.per_step(piece, self.world_size) for piece in self.tables.pieces()]
+        pieces = [metrics.per_step(piece, self.facts) for piece in self.tables.pieces()]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
     @cached_property
@@ -115,13 +117,21 @@ class Timeline:
     @cached_property
     def medians(self) -> dict[str, float]:
         """The numbers of `summary`, without pandas."""
-        columns = self.per_step.items()
-        return {
-            name: float(np.median(column)) for name, column in columns if name != "loss" or not np.isnan(column).all()
+        numbers = {
+            name: float(np.median(own)) for name, own in self.per_step.items() if name != "loss" or self.has_loss
         }
+        return numbers | {"peak_bytes": float(self.per_step["peak_bytes"].max())}
+
+    @cached_property
+    def has_loss(self) -> bool:
+        """Whether the loss was seen. Only then does a NaN mean that it was NaN."""
+        return self.facts.has_loss or not np.isnan(self.tables.steps["loss"]).all()  # older files do not say
 
     def summary(self) -> "pd.Series[float]":
-        """Per step: the mean over ranks, then the median over steps. Its name says where they come from."""
+        """Per step: the mean over ranks, then the median over steps, but the largest `peak_bytes`.
+
+        What is unknown is NaN. Its name says where the numbers come from.
+        """
         import pandas as pd
 
         return pd.Series(self.medians, name=self.source)
@@ -157,17 +167,24 @@ class Timeline:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the run to one file, for `dplab.load`. An earlier file is replaced whole or not at all."""
-        runfile.save(self.facts, self.tables, path)
+        runfile.save(self.facts, self.tables, check_writable(path, self.files))
 
     def to_trace(self, path: str | PathLike[str]) -> None:
         """Write a JSON trace that Perfetto opens."""
-        write_trace(self.facts, self.tables, path)
+        write_trace(self.facts, self.tables, self.check_export(path))
 
     def to_html(self, path: str | PathLike[str]) -> None:
         """Write the chart, summary and buckets as one page that needs no network."""
         from dplab.view.report import write_html
 
-        write_html(self, path)
+        write_html(self, self.check_export(path))
+
+    def check_export(self, path: str | PathLike[str]) -> Path:
+        """No export replaces a run, nor the files that this one came from."""
+        target = check_writable(path, self.files)
+        if target.is_file() and target.stat().st_size and runfile.is_run_file(target):
+            raise ValueError(f"{path} holds a run, which would be lost; write to another file.")
+        return target
 
     @property
     def headline(self) -> str:

@@ -1,9 +1,13 @@
 """Sizes and times as people read them."""
 
+import math
+
 MIB, GIB = 2**20, 2**30
 
 
 def format_bytes(nbytes: float) -> str:
+    if math.isnan(nbytes):
+        return "unknown"
     for unit, size in (("GiB", GIB), ("MiB", MIB), ("KiB", 2**10)):
         if nbytes >= size:
             return f"{format_number(nbytes / size)} {unit}"
@@ -12,6 +16,8 @@ def format_bytes(nbytes: float) -> str:
 
 def format_number(value: float) -> str:
     """Three significant digits, without an exponent for large values."""
+    if math.isnan(value):
+        return "unknown"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 4):.3g}"
 
 

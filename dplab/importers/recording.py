@@ -61,4 +61,4 @@ class Recording:
             clock_error_ms=(error_ms or 0.0) + max(facts.clock_error_ms for facts in every),
             notes=(*every[0].notes, *notes),
         )
-        return Timeline(facts, tables)
+        return Timeline(facts, tables, self.folder.glob(_PATTERN))

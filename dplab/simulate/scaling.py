@@ -1,5 +1,6 @@
 """Throughput against the number of ranks."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,7 +39,7 @@ def scaling_table(
                 "link": name if names.count(name) == 1 else f"{name}, {link.latency_us:g} µs, {link.algorithm}",
                 "world_size": ranks,
                 "step_ms": step_ms,
-                "samples_per_s": predictor.samples(settings) * ranks / step_ms * 1e3,
+                "samples_per_s": (predictor.samples(settings) or math.nan) * ranks / step_ms * 1e3,
                 "efficiency": alone_ms / step_ms,
                 "extrapolated": bool(predictor.extrapolation(settings, ranks)),
                 "source": "predicted",

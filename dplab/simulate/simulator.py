@@ -186,6 +186,7 @@ class Predictor:
             settings=settings.changed(link=network.link, steps=1),
             buckets=outcome.layout,
             gradient_shares=tuple((self.profile.ready_ms / max(self.profile.backward_ms, 1e-9)).tolist()),
+            has_loss=False,
             clock_error_ms=0.0,
             assumptions=tuple(assumptions),
         )

@@ -59,7 +59,9 @@ def bucket_details(run: Timeline, first: int, last: int, *, expanded: bool) -> s
 
 def write_html(run: Timeline, path: str | PathLike[str]) -> None:
     label = html.escape(run.label)
-    numbers = [(name, format_number(value)) for name, value in run.medians.items()]
+    numbers = [
+        (name, f"{value:.4g}" if name == "loss" else format_number(value)) for name, value in run.medians.items()
+    ]
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{label}</title><style>{_PAGE_STYLE}</style>',
         f"<h1>{label}</h1><p>{html.escape(run.source)}</p>",
@@ -68,7 +70,7 @@ def write_html(run: Timeline, path: str | PathLike[str]) -> None:
         ),
         f"<h2>Diagnosis</h2>{diagnose(run)._repr_html_()}",
         f"<h2>Summary of {plural(len(run.step_numbers), 'step')}</h2>",
-        table(("metric", "median over steps"), numbers),
+        table(("metric", "median over steps; for peak_bytes, the largest"), numbers),
         "<h2>Buckets</h2>",
         *(bucket_details(run, number, number, expanded=False) for number in range(len(run.facts.buckets))),
         "</html>",

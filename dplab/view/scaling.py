@@ -19,7 +19,7 @@ def scaling(
 ) -> go.Figure:
     """The chart of `scaling_table`."""
     table = scaling_table(run, links, world_sizes, **changes)
-    counted = bool(table["samples_per_s"].any())
+    counted = bool(table["samples_per_s"].notna().all())
     throughput = table["samples_per_s"] if counted else table["world_size"] / table["step_ms"] * 1e3
     unit = "samples/s" if counted else "batches/s"
     traces: list[go.Scatter] = []

@@ -87,7 +87,9 @@ class EmulatedLane:
         self._row.post_joins(self._serial, times)
         latest = self._latest_of_all_ranks()
         # Every rank works this out from the same times, so they agree on when the link is free.
-        for (emulated, *_), ready, last_join, real_end in zip(sent, times[::2], latest[::2], latest[1::2], strict=False):
+        for (emulated, *_), ready, last_join, real_end in zip(
+            sent, times[::2], latest[::2], latest[1::2], strict=False
+        ):
             due = max(last_join, self._link_free) + self._takes_s(emulated.kind, emulated.nbytes)
             emulated.start = max(ready, self._link_free)
             emulated.end = self._link_free = max(due, real_end)

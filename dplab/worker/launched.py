@@ -27,7 +27,7 @@ def run_as_rank(workload: Workload | str, settings: Settings, folder: Path, devi
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     job = Job(workload, settings, device)
-    writer = RankWriter(folder, job.description.facts(hardware_of_this_job(device), settings))
+    writer = RankWriter(folder, job.description.facts(hardware_of_this_job(device), settings, has_loss=True))
     Trainer(Seat(device, backend, Board(), rank=0, world_size=1), job, Train(settings), writer.take).run()
     writer.close()
     dist.barrier()  # so that rank 0 finds every file complete

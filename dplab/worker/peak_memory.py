@@ -1,19 +1,17 @@
 """A rank's peak memory: torch's allocator on a GPU, the process's resident set on a CPU."""
 
+import os
 import re
 from pathlib import Path
 
 import torch
 
-_EVERY_STEP_UNTIL = 2
-_THEN_EVERY = 8
 _HIGH_WATER_MARK = re.compile(rb"VmHWM:\s*(\d+) kB")
 
 
 class PeakMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._peak = 0
         self._status = Path("/proc/self/status").open("rb", buffering=0)  # noqa: SIM115  kept open
 
     def reset(self) -> None:
@@ -22,15 +20,10 @@ class PeakMemory:
         else:
             Path("/proc/self/clear_refs").write_text("5")
 
-    def after(self, step: int) -> int:
-        """Looking takes about 0.1 ms, and the peak seldom moves after the first steps."""
-        if step < _EVERY_STEP_UNTIL or step % _THEN_EVERY == 0:
-            self._peak = self._read()
-        return self._peak
-
-    def _read(self) -> int:
+    def read(self) -> int:
+        """The most since `reset`; 0 if unknown."""
         if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
-        self._status.seek(0)
-        found = _HIGH_WATER_MARK.search(self._status.read(4096))
+            # max_memory_allocated would first flatten and sort all of these.
+            return torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]["peak"]
+        found = _HIGH_WATER_MARK.search(os.pread(self._status.fileno(), 4096, 0))
         return int(found[1]) * 1024 if found else 0

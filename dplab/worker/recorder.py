@@ -209,7 +209,7 @@ class _Recorder:
                 probe.mark_provisional()
         if ddp and self._step % GRADIENT_SAMPLING == 1:
             probe.note_weights(fingerprints.sample_weights(self._parameters))
-        probe.end_step(self._instruments.memory.after(self._step))
+        probe.end_step(self._instruments.memory.read())
         if probe.reading_is_due():
             self._write()
         self._step += 1

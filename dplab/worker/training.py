@@ -94,7 +94,7 @@ class Trainer:
             strategy.settle()
         if done == self._layout_step:
             self._send_layout()
-        probe.end_step(seat.memory.after(step))
+        probe.end_step(seat.memory.read())
 
     def _send_layout(self) -> None:
         # From every rank, so that none starts the next step late.

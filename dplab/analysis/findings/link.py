@@ -16,7 +16,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     text = (
         f"Transfer takes {format_ms(medians['transfer_ms'])}, against {format_ms(medians['backward_ms'])} of backward"
     )
-    if sent := medians["sent_bytes"]:
+    if (sent := medians["sent_bytes"]) > 0:
         text += f": {format_bytes(sent)} at {format_number(sent * 8e-6 / medians['transfer_ms'])} Gb/s"
     title = "The link is too slow for this much compute"
     if len(evidence.ranks) < world_size and evidence.facts.origin != "predicted":

@@ -21,12 +21,13 @@ def load_traces(paths: Sequence[Path], name: str) -> Timeline:
     steps: defaultdict[int, dict[int, tuple[RankStep, Path]]] = defaultdict(dict)
     overlaps: dict[int, float] = {}
     about: dict[str, Any] = {}
-    strangers, origin_ns = [], None
+    strangers: dict[Path, NotATrace] = {}
+    origin_ns = None
     for path in paths:  # one at a time: only its steps are kept
         try:
             events = read_events(path)
         except NotATrace as error:
-            strangers.append(error)
+            strangers[path] = error
             continue
         rank, world_size = int(events.distributed.get("rank", 0)), int(events.distributed.get("world_size", 0))
         origin_ns = events.base_ns + round(events.extent[0] * 1e3) if origin_ns is None else origin_ns
@@ -47,7 +48,7 @@ def load_traces(paths: Sequence[Path], name: str) -> Timeline:
             steps[rank][step.step] = step, path
         del events, trace
     if not steps:
-        raise ValueError(str(strangers[0]))
+        raise ValueError(str(strangers[paths[0]]))
 
     parts = {rank: Tables.of(step for step, _ in own.values()) for rank, own in steps.items()}
     tables, error_ms = merge(parts, {rank: rank for rank in parts})
@@ -57,7 +58,7 @@ def load_traces(paths: Sequence[Path], name: str) -> Timeline:
         )
     about["notes"] = (*about["notes"], *alignment_notes(error_ms, len(parts), about["hardware"].world_size))
     facts = Facts(workload=name, origin="imported", clock_error_ms=error_ms or 0.0, kernel_overlap=overlaps, **about)
-    return Timeline(facts, tables)
+    return Timeline(facts, tables, set(paths) - strangers.keys())
 
 
 def _facts(events: Events, trace: RankTrace, world_size: int) -> dict[str, Any]:

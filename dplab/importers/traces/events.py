@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from dplab.core.units import format_bytes
 
 LARGEST_TRACE = 4 * 2**30  # unpacked
+_MOST_COMPRESSION = 200  # gzip packs a trace 10 to 30 times, and a bomb 1,000 times
 _CHUNK = 2**22
 _EVENTS_AT_ONCE = 20_000
 _REMEDY = "Pass a file from Timeline.save or torch.profiler's export_chrome_trace, or dplab.record's folder."
@@ -112,6 +113,8 @@ def read_events(path: Path) -> Events:
         return _sort_out(path, _decode(path))
     except msgspec.ValidationError as error:
         raise NotATrace(f"Cannot open {path}: it is not a dplab run or a trace ({error}). {_REMEDY}") from None
+    except RecursionError:
+        raise NotATrace(f"Cannot open {path}: its JSON is nested far deeper than a trace's. {_REMEDY}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(
             f"Cannot open {path}: it is truncated or damaged ({error}). Copy or export it again."
@@ -143,6 +146,11 @@ def _decode(path: Path) -> _Document:
             bar.update(file.tell() - bar.n)
             if len(text) > LARGEST_TRACE:
                 raise ValueError(too_large)
+            if len(text) > _MOST_COMPRESSION * file.tell() + 4 * _CHUNK:
+                raise ValueError(
+                    f"Cannot open {path}: it unpacks to over {_MOST_COMPRESSION} times its size, which no trace does. "
+                    "If you trust it, gunzip it first."
+                )
     document = msgspec.json.decode(text, type=_Document | list[msgspec.Raw], strict=False)
     return _Document(document) if isinstance(document, list) else document
 

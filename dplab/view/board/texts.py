@@ -35,7 +35,7 @@ def tiles(run: Timeline, predicted_ms: float | None, pinned: Timeline | None) ->
         "exposed": format_ms(numbers["exposed_ms"]),
         "overlap": f"{numbers['overlap']:.0%}",
     }
-    if numbers["samples_per_s"]:
+    if numbers["samples_per_s"] > 0:
         shown["samples/s"] = format_number(numbers["samples_per_s"])
     if pinned:
         shown["step vs. pinned"] = f"{numbers['step_ms'] / pinned.medians['step_ms'] - 1:+.1%}"
@@ -44,7 +44,7 @@ def tiles(run: Timeline, predicted_ms: float | None, pinned: Timeline | None) ->
         details = [f"median of {plural(len(run.step_numbers), 'step')}"]
         if "loss" in numbers:
             details.append(f"loss {run.per_step['loss'][-1]:.4g}")
-        if numbers["peak_bytes"]:
+        if numbers["peak_bytes"] > 0:
             details.append(f"peak memory {format_bytes(numbers['peak_bytes'])}")
         lines.append(", ".join(details))
         if predicted_ms:
