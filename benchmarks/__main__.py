@@ -10,6 +10,7 @@ import torch
 SUBJECTS = (
     "overhead",
     "slider",
+    "opening",
     "emulation",
     "prediction",
     "tuning",

@@ -1,7 +1,6 @@
 """A long session: does anything grow? And do eight CPU ranks work?"""
 
 import random
-import time
 
 import psutil
 from support import models
@@ -24,15 +23,10 @@ def run():
         board = dplab.dashboard(lab, models.wide(8, 128))
         for move in range(1, MOVES + 1):
             board.slider.value = 10 ** caps.uniform(-2, -0.3)
-            while (
-                sum(point.request == board.controls.request for point in board.feed.points()[-STEPS_PER_MOVE:])
-                < STEPS_PER_MOVE
-            ):
-                assert not board.error, board.error
-                time.sleep(0.05)
+            board.wait(STEPS_PER_MOVE)
             if move == MOVES // 5:  # by now the window of steps is full
                 early = usage(pids)
-        late, steps = usage(pids), board.stream.history[-1].serial + 1
+        late, steps = usage(pids), board.stream.history[-1].step + 1
         board.close()
     for name, (rss, fds), (later_rss, later_fds) in zip(("kernel", "rank 0"), early, late, strict=False):
         what = f"{steps:,} steps, {MOVES} slider moves: {name}, from move {MOVES // 5} to the end"

@@ -13,12 +13,13 @@ from .importers.loading import load as load
 from .simulate.estimate import estimate as estimate
 from .simulate.scaling import scaling_table as scaling_table
 from .simulate.simulator import predict as predict
-from .view.board.dashboard import dashboard as dashboard
+from .view.dashboard.dashboard import dashboard as dashboard
 from .view.gantt import gantt as gantt
 from .view.memory_charts import memory_chart as memory_chart
 from .view.memory_charts import zero_chart as zero_chart
 from .view.scaling import scaling as scaling
 from .view.source import source as source
+from .view.style import plotly_template as plotly_template
 from .view.training_charts import LiveCurves as LiveCurves
 from .view.training_charts import loss_curves as loss_curves
 from .view.training_charts import sampler_chart as sampler_chart

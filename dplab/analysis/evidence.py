@@ -37,7 +37,7 @@ class Evidence:
         self.run = Timeline(run.facts, run.tables.last(_STEPS_JUDGED))
         self.facts, self.settings, self.medians = run.facts, run.settings, self.run.medians
         self.step_ms = self.medians["step_ms"]
-        self.ranks: list[int] = np.unique(self.run.tables.steps["rank"]).tolist()
+        self.ranks: list[int] = self.run.ranks
         self.found: list[Finding] = []  # by the checks before this one
 
     @property
@@ -53,7 +53,7 @@ class Evidence:
     @cached_property
     def times(self) -> dict[str, metrics.Floats]:
         """Each metric by [step, rank]."""
-        return {name: own.reshape(-1, len(self.ranks)) for name, own in metrics.per_rank_step(self.run.tables).items()}
+        return {name: own.reshape(-1, len(self.ranks)) for name, own in self.run.per_rank_step.items()}
 
     @cached_property
     def collectives(self) -> NDArray[np.void]:

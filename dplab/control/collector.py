@@ -62,7 +62,7 @@ class Collector:
         facts = msgspec.structs.replace(
             self._learning.facts(),
             clock_error_ms=max(stamps.clock_error_s for stamps in every) * 1e3,
-            notes=(*self.facts.notes, *self._caveats(every)),
+            caveats=tuple(self._caveats(every)),
         )
         return Timeline(facts, tables)
 

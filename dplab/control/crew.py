@@ -164,6 +164,7 @@ class Turn:
         on_step: Callable[[], object] = lambda: None,
         after: Collector | None = None,
         eager: bool = False,
+        first_step: int = 0,
     ) -> None:
         """Train under the collector's settings; `after` steps that differ only in their cap, with no warm-up."""
 
@@ -175,7 +176,7 @@ class Turn:
         order = collector.inherit(after) if after else ()
         try:
             self.ask(
-                messages.Train(settings.changed(warmup=0) if order else settings, order, eager=eager),
+                messages.Train(settings.changed(warmup=0) if order else settings, order, eager, first_step),
                 settings.timeout_s,
                 on_message,
             )

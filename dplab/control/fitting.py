@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from statistics import fmean, harmonic_mean
 
-from tqdm.auto import tqdm
-
 from dplab.control.crew import Turn
 from dplab.core import messages
+from dplab.core.progress import progress_bar
 from dplab.core.schedule import Epochs, lr_factor
 from dplab.core.settings import Settings
 from dplab.core.training import Progress, Training
@@ -55,7 +54,7 @@ def fit(turn: Turn, settings: Settings, epochs: float, report: Callable[[Trainin
         report(training)
 
     try:
-        with tqdm(total=schedule.steps, unit="step", leave=False, disable=None, delay=2) as bar:
+        with progress_bar(total=schedule.steps, unit="step", delay=2) as bar:
             turn.ask(messages.Train(settings, epochs=schedule), settings.timeout_s, on_message)
     finally:
         training.timeline = collector.timeline()

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
-from tqdm.auto import tqdm
-
 from dplab import workloads
 from dplab.control import fitting, tuner
 from dplab.control.crew import BACKGROUND, Crew, Turn, clear_the_way
@@ -18,6 +16,7 @@ from dplab.control.tuning import Tuning
 from dplab.core import checks, messages
 from dplab.core.comparison import Comparison
 from dplab.core.link import Link
+from dplab.core.progress import progress_bar
 from dplab.core.settings import Settings
 from dplab.core.significance import FEWEST_ROUNDS
 from dplab.core.timeline import Timeline
@@ -74,7 +73,7 @@ class Lab:
             with self._turn("lab.run took the workers") as turn:
                 turn.build(parcel, chosen)
                 collector = turn.collector(chosen)
-                with tqdm(total=chosen.steps, unit="step", leave=False, disable=None, delay=2) as bar:
+                with progress_bar(total=chosen.steps, unit="step", delay=2) as bar:
                     turn.train(collector, bar.update)
         finally:  # after the turn, whose end takes in the last steps of an interrupted run
             self.last = collector.timeline() if collector else None
@@ -149,7 +148,7 @@ class Lab:
         parcel = pack_workload(workload)
         with (
             self._turn("lab.tune took the workers") as turn,
-            tqdm(desc="Tuning", unit="run", leave=False, disable=None) as bar,
+            progress_bar(desc="Tuning", unit="run") as bar,
         ):
 
             def progress(done: int, total: int) -> None:

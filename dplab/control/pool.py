@@ -9,13 +9,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from dplab.control import blame, placement
 from dplab.control.process import Events, Gone, Printed, WorkerProcess
 from dplab.core import messages
 from dplab.core.board import Board, Position, nameless_file
 from dplab.core.facts import Hardware
+from dplab.core.progress import progress_bar
 
 Listener = Callable[[int, Any], None]
 
@@ -59,8 +58,7 @@ class Pool:
         """Wait until every rank has imported torch and joined the process group."""
         if self.hardware:
             return self.hardware
-        quiet = None if progress else True  # None: shown in notebooks and terminals only
-        with tqdm(total=2 * len(self.workers), desc="Starting ranks", leave=False, disable=quiet) as bar:
+        with progress_bar(total=2 * len(self.workers), desc="Starting ranks", shown=progress) as bar:
 
             def count(rank: int, message: object) -> None:
                 bar.update(isinstance(message, messages.Done))

@@ -1,11 +1,11 @@
 """Training in the background, under settings that may change at any moment."""
 
-import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from dplab.control import tuner
@@ -14,6 +14,7 @@ from dplab.control.crew import BACKGROUND, Turn, clear_the_way
 from dplab.control.lab import Lab
 from dplab.control.pool import Abandoned
 from dplab.control.tuning import Tuning
+from dplab.core.errors import WorkloadError
 from dplab.core.messages import Parcel
 from dplab.core.settings import Settings
 from dplab.core.stamps import Stamps
@@ -33,7 +34,7 @@ class Request:
     settings: Settings
     parcel: Parcel | str = field(default="", compare=False, repr=False)
 
-    @property
+    @cached_property
     def context(self) -> "Request":
         """Everything but the bucket size."""
         return replace(self, settings=self.settings.changed(bucket_cap_mb=None))
@@ -42,7 +43,7 @@ class Request:
 class Entry(NamedTuple):
     """A finished step. It carries the request under which it ran, so it cannot be shown under another."""
 
-    serial: int
+    step: int  # counted through all changes of the request
     request: Request
     collector: Collector
     stamps: Sequence[Stamps]
@@ -63,10 +64,11 @@ class Stream:
         self.tuning: Tuning | None = None
         self.changed = threading.Condition()
         self.on_change: Callable[[], None] = lambda: None
-        self.on_tuned: Callable[[Request], None] = lambda request: None
+        # The stream has itself changed the request: to the tuner's answer, or back, for the given reason.
+        self.on_request: Callable[[Request, str], None] = lambda request, refusal: None
+        self.steps_in_context = 0  # since anything but the bucket size changed
         self._pause_after_s = pause_after_s
         self._touched_at = self._not_before = time.monotonic()
-        self._serials = itertools.count()
         self.is_tuning = False
         self._has_turn = False
         self._latest: Collector | None = None
@@ -93,10 +95,15 @@ class Stream:
             self._touched_at = time.monotonic()
             if request != self.request:
                 self._interrupt(float("inf") if request.context == self.request.context else _PATIENCE_S)
-                if request.context != self.request.context:
-                    self.tuning = None
-                self.request, self._not_before, self.is_tuning = request, self._touched_at + settle_s, False
-                self._say("Measuring…" if self.running else self.status)
+                self._not_before = self._touched_at + settle_s
+                self._switch_to(request)
+
+    def _switch_to(self, request: Request) -> None:
+        if request.context != self.request.context:  # what was said of the old settings no longer holds
+            self.tuning, self.steps_in_context = None, 0
+            self.log.clear()
+        self.request, self.is_tuning = request, False
+        self._say("Measuring…" if self.running else self.status)
 
     def pause(self, status: str = "Paused.", patience_s: float = float("inf")) -> None:
         with self.changed:
@@ -140,8 +147,20 @@ class Stream:
                 pass
             except Exception as error:
                 with self.changed:
-                    self.running, self.is_tuning, self.error = False, False, error
-                    self._say("Stopped by an error. Press Run to start again.")
+                    self._failed(request, error)
+
+    def _failed(self, request: Request, error: Exception) -> None:
+        worked = self.history[-1].request if self.history else request
+        if isinstance(error, WorkloadError) and worked != request:  # only the ranks could know that it cannot work
+            if request == self.request:
+                self._switch_to(worked)
+                self.on_request(worked, str(error))
+            return
+        self.running, self.is_tuning, self.error = False, False, error
+        remedy = "Press Run to try again."
+        if not isinstance(request.parcel, str):
+            remedy += " If you change the workload's code, rerun the dashboard's cell: it keeps the old code."
+        self._say(f"Stopped by an error. {remedy}")
 
     def _take_turn(self, request: Request) -> None:
         crew = self.lab.crew
@@ -171,13 +190,15 @@ class Stream:
             self._latest, stamps = collector, collector.steps[-1]
             step_ms = 1e3 * sum(own.phases[-1][1] - own.phases[0][1] for own in stamps) / len(stamps)
             with self.changed:
-                self.history.append(Entry(next(self._serials), request, collector, stamps, step_ms))
+                self.history.append(Entry(stamps[0].step, request, collector, stamps, step_ms))
+                self.steps_in_context += request.context == self.request.context
                 if time.monotonic() - self._touched_at > self._pause_after_s:
                     minutes = format_number(self._pause_after_s / 60)
                     self.pause(f"Paused after {minutes} min without a touch, to free the hardware. Press Run to go on.")
                 self._say("Running." if self.running and request == self.request else self.status)
 
-        turn.train(collector, on_step, after=self._latest, eager=True)
+        first_step = self.history[-1].step + 1 if self.history else 0
+        turn.train(collector, on_step, after=self._latest, eager=True, first_step=first_step)
 
     def _tune(self, turn: Turn, request: Request) -> None:
         self._say("Tuning: profiling…")
@@ -186,10 +207,9 @@ class Stream:
         )
         with self.changed:
             if request == self.request:
-                self.tuning, self.request = tuning, replace(request, settings=tuning.best.settings)
-                self.on_tuned(self.request)
-            self.is_tuning = False
-            self._say("Measuring…" if self.running else self.status)
+                self.tuning = tuning
+                self._switch_to(replace(request, settings=tuning.best.settings))
+                self.on_request(self.request, "")
 
     def _print(self, line: str) -> None:
         self.log.append(line)

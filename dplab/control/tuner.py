@@ -25,6 +25,15 @@ _WORTH_A_PLAN = 0.002
 Progress = Callable[[int, int], None]  # runs done, runs in all
 
 
+def why_not(settings: Settings, world_size: int) -> str:
+    """The reason that these cannot be tuned, if any."""
+    if settings.strategy != "ddp":
+        return f"tune finds arguments for DistributedDataParallel; use 'ddp', not strategy={settings.strategy!r}."
+    if world_size == 1:
+        return "One rank does not communicate; tune on a Lab of two or more, or use dplab.predict."
+    return ""
+
+
 def tune(
     turn: Turn,
     workload: Parcel | str,
@@ -34,10 +43,8 @@ def tune(
     candidates: Sequence[Settings] | None = None,
 ) -> Tuning:
     default = base.changed(bucket_cap_mb=None)
-    if base.strategy != "ddp":
-        raise ValueError(f"tune finds arguments for DistributedDataParallel; leave strategy={base.strategy!r} out.")
-    if turn.crew.hardware.world_size == 1:
-        raise ValueError("One rank does not communicate; tune on a Lab of two or more, or use dplab.predict.")
+    if reason := why_not(base, turn.crew.hardware.world_size):
+        raise ValueError(reason)
     if not turn.crew.calibration and not base.link:
         turn.calibrate()
     turn.build(workload, default)

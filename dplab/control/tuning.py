@@ -55,6 +55,12 @@ class Tuning:
         columns = ["settings", "buckets", "predicted_ms", "measured_ms", "gain", "gain_low", "gain_high"]
         return pd.DataFrame([(a.settings.describe(), *a[1:4], *a.gain) for a in self.arms], columns=columns)
 
+    @property
+    def call(self) -> str:
+        """The line for the user's own script."""
+        arguments = "".join(f", {name}={value!r}" for name, value in self.kwargs.items())
+        return f"DistributedDataParallel(model{arguments})"
+
     def sentences(self) -> list[str]:
         default, best = self.arms[0], self.best
         if self.is_tie and max(arm.gain.share for arm in self.arms) >= WORTH_MORE_ROUNDS:
@@ -64,8 +70,7 @@ class Tuning:
             verdict = f"A tie: nothing was measurably faster than torch's default ({format_ms(default.measured_ms)}), "
             verdict += "so keep it."
         else:
-            call = ", ".join(f"{name}={value!r}" for name, value in self.kwargs.items())
-            verdict = f"Use DistributedDataParallel(model, {call}): {format_ms(best.measured_ms)} a step against "
+            verdict = f"Use {self.call}: {format_ms(best.measured_ms)} a step against "
             verdict += f"{format_ms(default.measured_ms)}, a gain of {best.gain} at {CONFIDENCE:.0%} confidence."
         low, high = map(format_number, self.good_caps_mb)
         caps = (

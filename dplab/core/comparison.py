@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from dplab.core.naming import told_apart
 from dplab.core.timeline import Timeline
 from dplab.core.units import format_bytes, format_ms, plural
 
@@ -29,8 +30,8 @@ class Comparison:
             [plural(run.world_size, "rank") for run in self.runs],
             [str(run.settings.link or "real link") for run in self.runs],
         ]
-        differing = [part for part in parts if len(set(part)) > 1]
-        return [", ".join(own) for own in zip([run.settings.describe() for run in self.runs], *differing, strict=True)]
+        settings = [run.settings.describe() for run in self.runs]
+        return told_apart(settings, *parts, names=[run.name for run in self.runs])
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -61,6 +62,6 @@ class Comparison:
         return self.printed_table().to_string()
 
     def _ipython_display_(self) -> None:
-        from dplab.view.report import show_comparison
+        from dplab.view.cells import show_comparison
 
         show_comparison(self)

@@ -3,6 +3,8 @@
 import math
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from dplab.core.link import Link
 from dplab.core.memory import Memory
@@ -69,8 +71,13 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     memory: tuple[Memory, ...] = ()  # by rank
     moments: int = 2  # tensors that the optimizer keeps for each weight
     clock_error_ms: float = 0.0
-    notes: tuple[str, ...] = ()
-    assumptions: tuple[str, ...] = ()  # of a prediction; unlike notes, not passed on to the next one
+    notes: tuple[str, ...] = ()  # about the model and the machine, so a prediction inherits them
+    caveats: tuple[str, ...] = ()  # about how these very steps were measured
+    assumptions: tuple[str, ...] = ()  # of this very prediction
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        return *self.notes, *self.caveats, *self.assumptions
 
     @property
     def source(self) -> str:
@@ -83,6 +90,19 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def trained_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters)
+
+    def gradient_times(self, bucket_ready_ms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Each gradient's ms since backward began. Sampled steps give their places, and every step its buckets'."""
+        shares = np.array(self.gradient_shares)
+        full = np.maximum.accumulate([max(map(self.gradient_shares.__getitem__, bucket)) for bucket in self.buckets])
+        distinct = np.append(np.diff(full) > 0, True)
+        return np.interp(shares, np.append(0.0, full[distinct]), np.append(0.0, bucket_ready_ms[distinct]))
+
+    def ready_order(self) -> list[int]:
+        """The parameters in the order in which their gradients arrive."""
+        order = [index for bucket in self.buckets for index in bucket]
+        exact = self.settings.rebuilds_buckets and len({parameter.dtype for parameter in self.parameters}) == 1
+        return order if exact or not self.gradient_shares else sorted(order, key=self.gradient_shares.__getitem__)
 
     def sent_bytes(self, parameter: Parameter) -> int:
         return parameter.sent_bytes(self.settings, self.hardware.world_size)

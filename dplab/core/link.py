@@ -154,8 +154,8 @@ class Link:
         return f"Link({self.name}: {figures})" if self.name else f"Link({figures})"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        from dplab.view.cells import mime_bundle
         from dplab.view.link_chart import link_chart
-        from dplab.view.report import mime_bundle
 
         return mime_bundle(link_chart(self), self)
 

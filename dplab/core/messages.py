@@ -77,6 +77,7 @@ class Train(NamedTuple):
     # The order in which an earlier Train saw the gradients arrive. With it, the first step is a steady one.
     ready_order: tuple[int, ...] = ()
     eager: bool = False  # someone is watching: wake the kernel for each step
+    first_step: int = 0  # the number of the first step after the warm-up
     epochs: Epochs | None = None  # if given, it evaluates after each epoch and takes the gradients' norms
 
 

@@ -10,6 +10,7 @@ from dplab.core.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is_kin
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+_OF_LARGEST_RANK = ("sent_bytes", "peak_bytes")
 
 
 class Intervals(NamedTuple):
@@ -106,29 +107,54 @@ def per_rank_step(tables: Tables) -> dict[str, Floats]:
     rows = len(tables.steps)
     comm, blocked = intervals_of(tables, *COLLECTIVES), intervals_of(tables, "blocked")
     joined = transfer_starts(tables.spans[is_kind(tables.spans, *COLLECTIVES)])
-    comm_ms = union(comm).total(rows)
-    transfer_ms = union(Intervals(comm.row, joined, comm.end)).total(rows)
+    transfers, busy = Intervals(comm.row, joined, comm.end), computing(tables)
+    comm_ms, transfer_ms = union(comm).total(rows), union(transfers).total(rows)
     return {
         "step_ms": tables.steps["end_ms"] - tables.steps["start_ms"],
         **{f"{kind}_ms": union(intervals_of(tables, kind), without=blocked).total(rows) for kind in COMPUTE},
         "comm_ms": comm_ms,
         "transfer_ms": transfer_ms,
         "peer_wait_ms": np.maximum(comm_ms - transfer_ms, 0.0),
-        "exposed_ms": exposed(tables).total(rows),
+        "exposed_ms": union(comm, without=busy).total(rows),
+        "exposed_transfer_ms": union(transfers, without=busy).total(rows),
     }
 
 
-def per_step(tables: Tables, facts: Facts) -> dict[str, Floats]:
-    """Each metric's mean over ranks, for every step; for bytes, the largest rank's."""
-    _, firsts, ranks = np.unique(tables.steps["step"], return_index=True, return_counts=True)
-    counted = counts(tables, facts)
-    columns = per_rank_step(tables) | {"loss": tables.steps["loss"], "samples": counted["samples"]}
+def work_ms(times: dict[str, Floats]) -> Floats:
+    """All that a rank spends on anything but waiting for communication."""
+    return times["step_ms"] - times["exposed_ms"]
+
+
+def lateness(times: dict[str, Floats], ranks: int) -> Floats:
+    """[step, rank]: how much longer than the median rank each worked."""
+    work = work_ms(times).reshape(-1, ranks)
+    return (work - np.quantile(work, 0.5, axis=1, method="lower", keepdims=True)).clip(0)
+
+
+def breakdown(by_step: dict[str, Floats], ordinary: NDArray[np.bool_]) -> dict[str, float]:
+    """The median step, shared out as the `ordinary` steps are on average."""
+    mean = {name: float(column[ordinary].mean()) for name, column in by_step.items()}
+    parts = {
+        "compute": sum(mean[f"{kind}_ms"] for kind in COMPUTE if kind != "data"),
+        "exposed transfer": mean["exposed_transfer_ms"],
+        "peer wait": max(mean["exposed_ms"] - mean["exposed_transfer_ms"], 0.0),
+        "data": mean["data_ms"],
+    }
+    parts["other"] = max(mean["step_ms"] - sum(parts.values()), 0.0)
+    scale = float(np.median(by_step["step_ms"])) / max(sum(parts.values()), 1e-9)
+    return {name: ms * scale for name, ms in parts.items()}
+
+
+def per_step(steps: Table, by_rank: dict[str, Floats], world_size: int) -> dict[str, Floats]:
+    """From `per_rank_step` and `counts`, each metric's mean over ranks; for bytes, the largest rank's."""
+    _, firsts, ranks = np.unique(steps["step"], return_index=True, return_counts=True)
+    columns = {name: own for name, own in by_rank.items() if name not in _OF_LARGEST_RANK} | {"loss": steps["loss"]}
     means = {name: np.add.reduceat(column, firsts) / ranks for name, column in columns.items()}
     hidden = means["comm_ms"] - means["exposed_ms"]
     # With no communication there is nothing left to hide.
     overlap = np.divide(hidden, means["comm_ms"], out=np.ones_like(hidden), where=means["comm_ms"] > 0)
     means["overlap"] = overlap.clip(0, 1)
-    means["samples_per_s"] = means.pop("samples") * facts.hardware.world_size / means["step_ms"] * 1e3
-    for name in ("sent_bytes", "peak_bytes"):
-        means[name] = np.maximum.reduceat(counted[name], firsts).astype(np.float64)
+    means["samples_per_s"] = means.pop("samples") * world_size / means["step_ms"] * 1e3
+    for name in _OF_LARGEST_RANK:
+        means[name] = np.maximum.reduceat(by_rank[name], firsts).astype(np.float64)
     return means

@@ -1,7 +1,5 @@
 """Sentences that explain a step's buckets."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from dplab.core.facts import Facts, Parameter
@@ -20,28 +18,31 @@ def remarks(facts: Facts, step: Tables) -> list[str]:
         or facts.settings.powersgd_rank
     ):
         return []
-    return [remark for remark in (_tail(facts, step), _oversized(facts)) if remark]
+    tensor = tail_tensor(facts)
+    return [remark for remark in (_tail(facts, step, tensor), _oversized(facts, tensor)) if remark]
 
 
-def tail_tensor(facts: Facts, members: Sequence[int]) -> Parameter | None:
+def tail_tensor(facts: Facts) -> Parameter | None:
     """The tensor that makes up most of the last gradients, if no smaller cap could start it much sooner."""
-    last = [facts.parameters[index] for index in members]
+    # What follows the tensor, such as a layer's bias, does not make it any less the tail.
+    last = [facts.parameters[index] for index in facts.ready_order()[-3:]]
     largest = max(last, key=lambda parameter: parameter.nbytes)
     later_bytes = sum(parameter.nbytes for parameter in last[last.index(largest) + 1 :])
     dominates = 2 * largest.nbytes > sum(parameter.nbytes for parameter in last)
     return largest if dominates and later_bytes < largest.nbytes / 4 else None
 
 
-def _tail(facts: Facts, step: Tables) -> str | None:
+def _tail(facts: Facts, step: Tables, tensor: Parameter | None) -> str | None:
     number = len(facts.buckets) - 1
     spans = step.spans[is_kind(step.spans, "all_reduce") & (step.spans["bucket"] == number)]
     if facts.hardware.world_size == 1 or not len(spans):
         return None
     took_ms = float(np.mean(spans["end_ms"] - transfer_starts(spans)))
-    tensor = tail_tensor(facts, facts.buckets[-1])
+    nbytes = sum(facts.sent_bytes(facts.parameters[index]) for index in facts.buckets[-1])
+    inside = tensor and facts.parameters.index(tensor) in facts.buckets[-1]
+    tensor = tensor if tensor and inside and 2 * facts.sent_bytes(tensor) > nbytes else None
     if not tensor and took_ms < _NOTICEABLE_SHARE_OF_STEP * np.mean(step.steps["end_ms"] - step.steps["start_ms"]):
         return None
-    nbytes = facts.bucket_bytes()[-1]
     text = f"Bucket {number} ({format_bytes(nbytes)}) is the tail: it starts after backward, so its "
     text += f"{format_ms(took_ms)} of transfer are fully exposed."
     if tensor:
@@ -49,10 +50,10 @@ def _tail(facts: Facts, step: Tables) -> str | None:
     return text
 
 
-def _oversized(facts: Facts) -> str | None:
+def _oversized(facts: Facts, tail: Parameter | None) -> str | None:
     cap = facts.settings.bucket_cap_mb
     largest = max(facts.parameters, key=lambda parameter: parameter.nbytes)
-    if cap is None or largest.nbytes <= 2 * cap * MIB or largest is tail_tensor(facts, facts.buckets[-1]):
+    if cap is None or largest.nbytes <= 2 * cap * MIB or largest is tail:
         return None
     return (
         f"{largest.title} is {format_bytes(largest.nbytes)}, so its bucket exceeds the cap of "

@@ -36,6 +36,8 @@ class Timeline:
         self.tables = tables
         self.files = tuple(file.resolve() for file in files)
         """The recording or traces that it was read from, which hold more than any export of it."""
+        self.name = ""
+        """What tells it from a run with the same settings. `load` sets it to the path."""
 
     @property
     def settings(self) -> Settings:
@@ -61,7 +63,7 @@ class Timeline:
     @cached_property
     def notes(self) -> list[str]:
         """What a reader should know about these numbers and these buckets."""
-        return [*self.facts.notes, *self.facts.assumptions, *remarks(self.facts, self.tables.only(self.typical_step))]
+        return [*self.facts.all_notes, *remarks(self.facts, self.tables.only(self.typical_step))]
 
     @cached_property
     def spans(self) -> "pd.DataFrame":
@@ -77,7 +79,7 @@ class Timeline:
     def steps(self) -> "pd.DataFrame":
         """One row for each rank in each step: its times, loss, samples and peak memory."""
         stored = {name: self.tables.steps[name] for name in self.tables.steps.dtype.names or ()}
-        return _frame(stored | metrics.per_rank_step(self.tables) | metrics.counts(self.tables, self.facts))
+        return _frame(stored | self.per_rank_step)
 
     @cached_property
     def memory(self) -> "pd.DataFrame":
@@ -103,10 +105,28 @@ class Timeline:
         return [float(loss) for loss in self.per_step["loss"]]
 
     @cached_property
-    def per_step(self) -> dict[str, metrics.Floats]:
+    def per_rank_step(self) -> dict[str, metrics.Floats]:
         # In pieces that stay in the cache, which also bounds the memory that a long recording needs.
-        pieces = [metrics.per_step(piece, self.facts) for piece in self.tables.pieces()]
+        pieces = [metrics.per_rank_step(piece) | metrics.counts(piece, self.facts) for piece in self.tables.pieces()]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    @cached_property
+    def per_step(self) -> dict[str, metrics.Floats]:
+        return metrics.per_step(self.tables.steps, self.per_rank_step, self.world_size)
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        """Those that the tables hold: of a trace or a large prediction, not all."""
+        return self.tables.steps["rank"][: len(self.tables.steps) // len(self.step_numbers)].tolist()
+
+    @cached_property
+    def lateness_ms(self) -> metrics.Floats:
+        """[step, rank]: how much longer than the median rank each worked."""
+        return metrics.lateness(self.per_rank_step, len(self.ranks))
+
+    def breakdown(self) -> dict[str, float]:
+        """Where a step's ms go. All but `stalls` add up to the median step."""
+        return metrics.breakdown(self.per_step, ~self.stalls) | {"stalls": self._stalls_add_ms}
 
     @cached_property
     def step_ms(self) -> metrics.Floats:
@@ -155,9 +175,12 @@ class Timeline:
     @cached_property
     def stall_ms(self) -> float:
         """What stalls add to the mean step, if they recur and matter. Medians hide it."""
-        median = float(np.median(self.step_ms))
-        added = float((self.step_ms[self.stalls] - median).sum()) / len(self.step_ms)
-        return added if self.stalls.sum() > 1 and added >= _STALLS_MATTER * median else 0.0
+        added = self._stalls_add_ms
+        return added if self.stalls.sum() > 1 and added >= _STALLS_MATTER * np.median(self.step_ms) else 0.0
+
+    @property
+    def _stalls_add_ms(self) -> float:
+        return float((self.step_ms[self.stalls] - np.median(self.step_ms)).sum()) / len(self.step_ms)
 
     def balanced_link(self) -> Link:
         """The link on which sending the gradients would take as long as computing them: where buckets matter most."""
@@ -198,8 +221,8 @@ class Timeline:
         return "\n".join([self.title, self.source, self.headline, *self.notes])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        from dplab.view.cells import mime_bundle
         from dplab.view.gantt import static_figure
-        from dplab.view.report import mime_bundle
 
         return mime_bundle(static_figure([self]), self)
 

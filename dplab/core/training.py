@@ -95,7 +95,7 @@ class Training:
         return f"{self.label}: {len(self.progress):,} steps{scores}\n{self.facts.source}"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from dplab.view.report import mime_bundle
+        from dplab.view.cells import mime_bundle
         from dplab.view.training_charts import loss_curves
 
         return mime_bundle(loss_curves(self), self)

@@ -10,6 +10,12 @@ from dplab.importers.recording import Recording, sessions
 
 def load(path: str | PathLike[str]) -> Timeline:
     """A saved run, a folder written by `dplab.record`, or torch.profiler's traces (a file or a folder)."""
+    run = _read(path)
+    run.name = str(path)
+    return run
+
+
+def _read(path: str | PathLike[str]) -> Timeline:
     source = Path(path).expanduser()
     if source.is_dir():
         if sessions(source):

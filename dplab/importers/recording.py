@@ -20,17 +20,19 @@ class Recording:
     def __init__(self, folder: Path, session: str | None = None, keep: int | None = None) -> None:
         """The newest recording in `folder`, unless `session` names one; its last `keep` steps."""
         self.folder = folder
-        self._wanted, self._session, self._keep = session, session, keep
+        self.session = session
+        self._wanted, self._keep = session, keep
         self._files: dict[Path, RunFile] = {}
 
     def read_on(self) -> bool:
         """Whether anything is new."""
-        if not self._wanted and (known := sessions(self.folder)) and known[-1] != self._session:
-            self._session, self._files = known[-1], {}
-        for path in self.folder.glob(_PATTERN):
-            if path not in self._files and path.name.startswith(f"{self._session}.rank"):
-                self._files[path] = RunFile(path)
-        news = [file.read_on() for file in self._files.values()]
+        self.session = self._wanted or max(sessions(self.folder), default=None)
+        paths = [path for path in self.folder.glob(_PATTERN) if path.name.startswith(f"{self.session}.rank")]
+        self._files = {path: self._files.get(path) or RunFile(path) for path in paths}
+        try:
+            news = [file.read_on() for file in self._files.values()]
+        except FileNotFoundError:  # it is being deleted
+            return False
         for file in self._files.values() if self._keep else ():
             del file.rows[: -(self._keep or 0)]
         return any(news)
@@ -59,6 +61,6 @@ class Recording:
             memory=tuple(own for facts in every for own in facts.memory),
             has_unused_parameters=any(facts.has_unused_parameters for facts in every),
             clock_error_ms=(error_ms or 0.0) + max(facts.clock_error_ms for facts in every),
-            notes=(*every[0].notes, *notes),
+            caveats=tuple(notes),
         )
         return Timeline(facts, tables, self.folder.glob(_PATTERN))

@@ -93,6 +93,5 @@ def layout_of(predictor: Predictor, settings: Settings) -> buckets.Layout:
 def unavoidable_tail(predictor: Predictor) -> tuple[Parameter, float] | None:
     """The tensor that dominates the last gradients, if one does, and the ms that no cap can hide of it."""
     facts, network = predictor.run.facts, predictor.profile.network
-    # What follows the tensor, such as a layer's bias, does not make it any less the tail.
-    tensor = tail_tensor(facts, predictor.profile.ready_order[-3:]) if facts.knows_each_gradient else None
+    tensor = tail_tensor(facts) if facts.knows_each_gradient else None
     return (tensor, float(network.times_ms("all_reduce", facts.sent_bytes(tensor)))) if tensor else None

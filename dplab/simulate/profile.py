@@ -76,7 +76,6 @@ def profile_of(run: Timeline) -> Profile:
         for _ in range(2):  # each depends a little on the other
             network = _refitted(network, work_ms, nbytes, tail_ms)
             work_ms = _undisturbed(measured_ready, nbytes, network)
-    ready_ms, ready_order = _gradient_times(facts, work_ms)
 
     replayed = replay(work_ms, nbytes, network)
     copy_out_ms = float(np.median(times["copy_out_ms"].mean(1))) / facts.settings.rounds
@@ -98,8 +97,8 @@ def profile_of(run: Timeline) -> Profile:
         forward_ms=float(forward_ms),
         optimizer_ms=float(np.median(times["optimizer_ms"][steps, slowest])),
         between_ms=float(np.median(times["step_ms"] - covered.reshape(-1, ranks))),
-        ready_ms=ready_ms,
-        ready_order=ready_order,
+        ready_ms=facts.gradient_times(work_ms),
+        ready_order=facts.ready_order(),
         copy_ms_per_byte=copy_ms_per_byte,
         leads_ms=np.maximum(np.median(phases[steps, slowest], axis=0) - np.median(phases, axis=0), 0.0),
         jitter_ms=_jitter_ms(totals),
@@ -198,18 +197,6 @@ def _undisturbed(measured_ms: Floats, nbytes: Floats, network: Network) -> Float
         if abs(ratio - 1) < _CLOSE:
             break
     return np.cumsum(stretches)
-
-
-def _gradient_times(facts: Facts, work_ms: Floats) -> tuple[Floats, list[int]]:
-    """Sampled steps give each gradient's place in backward; every step gives the buckets'."""
-    shares = np.array(facts.gradient_shares)
-    full = np.maximum.accumulate([shares[list(bucket)].max() for bucket in facts.buckets])
-    distinct = np.append(np.diff(full) > 0, True)
-    ready_ms = np.interp(shares, np.append(0.0, full[distinct]), np.append(0.0, work_ms[distinct]))
-    order = [index for bucket in facts.buckets for index in bucket]
-    if len({parameter.dtype for parameter in facts.parameters}) > 1 or not facts.settings.rebuilds_buckets:
-        order.sort(key=lambda index: shares[index])  # otherwise the buckets hold the exact order
-    return ready_ms, order
 
 
 def _jitter_ms(totals: Floats) -> float:

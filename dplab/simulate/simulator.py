@@ -188,6 +188,10 @@ class Predictor:
             gradient_shares=tuple((self.profile.ready_ms / max(self.profile.backward_ms, 1e-9)).tolist()),
             has_loss=False,
             clock_error_ms=0.0,
+            notes=facts.notes
+            if facts.origin == "predicted"
+            else tuple(f"Of the run behind this: {n}" for n in facts.notes),
+            caveats=(),
             assumptions=tuple(assumptions),
         )
         return msgspec.structs.replace(predicted, memory=(memory.formula(predicted),) if facts.memory else ())

@@ -1,6 +1,6 @@
 """From one step of a Timeline to the bars of a Gantt chart."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from dplab.core.link import bus_factor
 from dplab.core.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is_kind
 from dplab.core.timeline import Timeline
 from dplab.core.units import format_bytes, format_ms, format_number, plural
+from dplab.view.layers import Layers, numbered
 from dplab.view.style import plain
 
 MOST_RANKS = 8
@@ -17,30 +18,34 @@ RANK_HEIGHT = 2.3  # a compute lane, a communication lane and a gap, in lanes
 _MOST_BARS_IN_LANE = 100
 _NAMES_IN_HOVER = 5
 _AXIS_SHARE_OF_LETTER = 0.009
+_MOST_STRIPED_GAPS = 24
+_LEAST_GAP_SHARE = 0.0005  # of the axis: about half a pixel
+_LEAST_LAYER_SHARE = {False: 0.007, True: 0.07}  # in a dense lane, enough for a label
 
 
 class Bar(NamedTuple):
-    trace: str
+    kind: str  # as in the legend
     start_ms: float
     end_ms: float
     y: float
     height: float
-    text: str
+    texts: tuple[str, ...]  # longest first; the first that fits is shown
     hover: str
-    buckets: tuple[int, int] | None = None  # first and last
+    buckets: Sequence[int] = ()  # that it fills or carries
 
 
-def lanes(run: Timeline, step: Tables) -> dict[int, tuple[str, str]]:
+def lanes(run: Timeline, step: Tables, wanted: int | None = None) -> dict[int, tuple[str, str]]:
     """The ranks to draw, with the names of their two lanes. Of many, two say more than all."""
     ranks = step.steps["rank"].tolist()
     if run.world_size > 2 and run.facts.origin == "predicted" and _all_alike(step):
         return {ranks[0]: ("all ranks", "")}
-    if run.world_size <= MOST_RANKS:
+    if run.world_size <= MOST_RANKS or len(ranks) == 1:
         return {rank: (f"rank {rank}", "") for rank in ranks}
-    times = metrics.per_rank_step(step)
-    by_work = np.argsort(times["data_ms"] + times["forward_ms"] + times["backward_ms"], kind="stable")
-    roles = {by_work[len(ranks) // 2]: "typical", by_work[-1]: "slowest"}
-    return {ranks[row]: (role, f"(rank {ranks[row]})") for row, role in roles.items()}
+    by_work = np.argsort(metrics.work_ms(metrics.per_rank_step(step)), kind="stable")
+    roles = {ranks[by_work[(len(ranks) - 1) // 2]]: "typical", ranks[by_work[-1]]: "slowest"}
+    if wanted in ranks:
+        roles.setdefault(wanted, "chosen")
+    return {rank: (role, f"(rank {rank})") for rank, role in roles.items()}
 
 
 def _all_alike(step: Tables) -> bool:
@@ -55,45 +60,63 @@ def bars(run: Timeline, step: Tables, tops: dict[int, float], axis_ms: float) ->
     collectives = step.spans[is_kind(step.spans, *COLLECTIVES)]
     joined = metrics.transfer_starts(collectives)
     exposed = metrics.exposed(step)
-    members = _Members(run)
+    members, layers = _Members(run), Layers(run.facts)
     for row, rank in enumerate(step.steps["rank"].tolist()):
         if rank not in tops:
             continue
         spans, own = step.spans[step.spans["rank"] == rank], collectives["rank"] == rank
-        gaps = list(
-            zip(exposed.start[exposed.row == row].tolist(), exposed.end[exposed.row == row].tolist(), strict=True)
-        )
+        gaps = np.stack([exposed.start, exposed.end], 1)[exposed.row == row] - origin
+        gaps = gaps[gaps[:, 1] - gaps[:, 0] > axis_ms * _LEAST_GAP_SHARE]
+        # Many short waits would bury the phases, so they become a strip along the lane's lower edge.
+        dense = len(gaps) > _MOST_STRIPED_GAPS
         drawn = [
-            *_compute(step, spans, origin, tops[rank]),
-            *_exposed(gaps, origin, tops[rank], axis_ms),
+            *_compute(step, spans, origin, tops[rank], layers, axis_ms * _LEAST_LAYER_SHARE[dense]),
+            *_exposed(gaps, *((tops[rank] + 0.86, 0.26) if dense else (tops[rank] + 0.5, 0.86))),
             *_communication(step, spans, collectives[own], joined[own], members, origin, tops[rank] + 1),
         ]
         for bar in drawn:
-            half_ms, middle = (
-                (len(bar.text) + 0.6) * _AXIS_SHARE_OF_LETTER * axis_ms / 2,
-                (bar.start_ms + bar.end_ms) / 2,
-            )
-            covered = bar.trace in COMPUTE and any(
-                a - origin < middle + half_ms and b - origin > middle - half_ms for a, b in gaps
-            )
-            yield bar._replace(text="") if covered or middle + half_ms > bar.end_ms else bar
+            covered = gaps if bar.y < tops[rank] + 1 and not dense else gaps[:0]
+            yield _with_fitting_text(bar, covered, axis_ms) if bar.texts else bar
+
+
+def _with_fitting_text(bar: Bar, gaps: metrics.Floats, axis_ms: float) -> Bar:
+    """Text is centred, and must not reach the bar's ends or the stripes of `gaps`."""
+    middle = (bar.start_ms + bar.end_ms) / 2
+    room_ms = bar.end_ms - middle
+    if len(gaps):
+        room_ms = min(room_ms, np.maximum(gaps[:, 0] - middle, middle - gaps[:, 1]).min())
+    letters = 2 * room_ms / (_AXIS_SHARE_OF_LETTER * axis_ms) - 0.6
+    return bar._replace(texts=tuple(plain(text) for text in bar.texts if len(text) <= letters)[:1])
 
 
 def _when(start: float, end: float) -> str:
     return f"{format_ms(end - start)}, from {start:,.2f} to {end:,.2f}"
 
 
-def _compute(step: Tables, spans: Table, origin: float, top: float) -> Iterator[Bar]:
+def _compute(step: Tables, spans: Table, origin: float, top: float, layers: Layers, least_ms: float) -> Iterator[Bar]:
+    full = spans[is_kind(spans, "queued") & (spans["bucket"] >= 0)]
+    forwards = np.append(spans["start_ms"][is_kind(spans, "forward")], np.inf)
     for kind, name, start, end in spans[is_kind(spans, *COMPUTE)][["kind", "name", "start_ms", "end_ms"]].tolist():
-        text, start, end = plain(step.names[name]), start - origin, end - origin
-        yield Bar(KINDS[kind], start, end, top + 0.5, 0.86, text, f"<b>{text}</b><br>{_when(start, end)}")
+        stretches = []
+        if KINDS[kind] == "backward":
+            own = full[(full["start_ms"] >= start) & (full["start_ms"] < forwards[forwards > start].min())]
+            stretches = layers.divide(start - origin, end - origin, own, origin, least_ms)
+        text, start, end = step.names[name], start - origin, end - origin
+        hover = f"<b>{plain(text)}</b><br>{_when(start, end)}"
+        yield Bar(KINDS[kind].replace("_", "-"), start, end, top + 0.5, 0.86, (text,) * (not stretches), hover)
+        for stretch in stretches:
+            hover = f"<b>backward</b>, up to the gradients of {plain(stretch.title[:200])}"
+            hover += f"<br>{_when(stretch.start_ms, stretch.end_ms)}"
+            hover += f"<br>{format_bytes(stretch.nbytes)}, into {numbered('bucket', stretch.buckets)}"
+            yield Bar(
+                "layers", stretch.start_ms, stretch.end_ms, top + 0.5, 0.86, stretch.labels, hover, stretch.buckets
+            )
 
 
-def _exposed(gaps: list[tuple[float, float]], origin: float, top: float, axis_ms: float) -> Iterator[Bar]:
-    longest = sorted(gaps, key=lambda gap: gap[0] - gap[1])[:_MOST_BARS_IN_LANE]
-    for start, end in ((start - origin, end - origin) for start, end in longest if end - start > axis_ms / 2000):
+def _exposed(gaps: metrics.Floats, y: float, height: float) -> Iterator[Bar]:
+    for start, end in gaps.tolist():
         hover = f"<b>exposed</b>: this rank only waits for communication<br>{_when(start, end)}"
-        yield Bar("exposed", start, end, top + 0.5, 0.86, "", hover)
+        yield Bar("exposed", start, end, y, height, (), hover)
 
 
 class _Members:
@@ -128,28 +151,26 @@ def _communication(
         start, end = min(own.start for own in group) - origin, max(own.end for own in group) - origin
         join, nbytes = max(head.joined - origin, start), sum(own.nbytes for own in group)
         ready = min(ready_at.get(head.order, np.inf) - origin, start)
-        title, inside = plain(step.names[head.name]), None
-        if head.bucket >= 0:
-            inside = head.bucket, group[-1].bucket
-            title = title if inside[0] == inside[1] else f"buckets {inside[0]} to {inside[1]}"
+        inside = range(head.bucket, group[-1].bucket + 1) if head.bucket >= 0 else range(0)
+        title = numbered("bucket", inside) if inside else step.names[head.name]
         size = f" of {format_bytes(nbytes)}" * bool(nbytes)
-        hover = f"<b>{title}</b>: {f'{len(group)} × ' * (len(group) > 1)}{kind}{size}<br>{_when(start, end)}"
-        hover += f"<br>queued {format_ms(start - ready)}, peer wait {format_ms(join - start)}, "
-        hover += f"transfer {format_ms(end - join)}"
+        hover = f"<b>{plain(title)}</b>: {f'{len(group)} × ' * (len(group) > 1)}{kind}{size}<br>{_when(start, end)}"
+        hover += f"<br>queued {format_ms(start - ready)}, peer wait {format_ms(join - start)}"
+        hover += f"<br>transfer {format_ms(end - join)}"
         if end > join and len(group) == 1 and (on_bus := nbytes * bus_factor(kind, members.world_size)):
-            hover += f"<br>bus bandwidth {format_number(on_bus / (end - join) / 1e6)} GB/s"
-        hover += members.describe(*inside) if inside else ""
+            hover += f", bus {format_number(on_bus / (end - join) / 1e6)} GB/s"
+        hover += members.describe(inside[0], inside[-1]) if inside else ""
         y = top + 0.24 + (track + 0.5) * height
         if ready < start:
-            yield Bar("queued", ready, start, top + 0.1, 0.16, "", hover, inside)
+            yield Bar("queued", ready, start, top + 0.1, 0.16, (), hover, inside)
         if start < join:
-            yield Bar("peer wait", start, join, y, height, "", hover, inside)
+            yield Bar("peer wait", start, join, y, height, (), hover, inside)
         if end == start:  # as on one rank, in a prediction
             continue
         if inside:
-            yield Bar("transfer", join, end, y, height, str(head.bucket), hover, inside)
+            yield Bar("transfer", join, end, y, height, (str(head.bucket),), hover, inside)
         else:
-            yield Bar("other transfer", join, end, y, height, title, hover)
+            yield Bar("other transfer", join, end, y, height, (title,), hover)
 
 
 class _Collective(NamedTuple):
@@ -182,7 +203,13 @@ def _groups(collectives: Table, joined: metrics.Floats) -> list[list[_Collective
 
 
 def _tracks(groups: list[list[_Collective]]) -> list[int]:
-    """gloo runs two collectives at once. The lane is then split, so that neither hides the other."""
+    """gloo runs two collectives at once. The lane is then split, so that neither hides the other.
+
+    So is a crowded lane of two kinds, such as FSDP's gathers and reductions.
+    """
+    with_gradients = [int(group[0].bucket >= 0) for group in groups]
+    if min(sum(with_gradients), len(groups) - sum(with_gradients)) > _MOST_STRIPED_GAPS // 2:
+        return with_gradients
     tracks, free = [], [-np.inf, -np.inf]
     for group in groups:
         tracks.append(track := int(min(own.start for own in group) < free[0] - 1e-6 and free[1] < free[0]))

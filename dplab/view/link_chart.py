@@ -36,7 +36,7 @@ def link_chart(link: Link) -> go.Figure:
             ),
         ],
         style.headed(
-            f"<b>All-reduce over {style.plain(link)}</b><br>{style.plain(source)}",
+            style.heading(f"All-reduce over {link}", "", source),
             height=320,
             xaxis=style.axis("size", domain=[0, 0.45], **size_axis),
             yaxis=style.axis("latency (ms)", type="log", dtick=1),

@@ -1,5 +1,6 @@
 """Stacked bars of a rank's memory."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import plotly.graph_objects as go
@@ -32,7 +33,7 @@ def memory_chart(*runs: Timeline, capacity_gb: float | None = None) -> go.Figure
     unit, size = ("GiB", GIB) if large else ("MiB", MIB)
     rows = [(label, {part: getattr(own, part) / size for part in PARTS}) for label, own in bars]
     sources = dict.fromkeys(run.source for run in runs if run.facts.origin != "predicted")
-    heading = f"<b>Memory of the fullest rank</b><br>{style.plain('; '.join(sources) or 'predicted')}"
+    heading = style.heading("Memory of the fullest rank", "", "; ".join(sources) or "predicted")
     return _stacked(rows, heading, unit, size, capacity_gb)
 
 
@@ -41,16 +42,17 @@ def zero_chart(
 ) -> go.Figure:
     """The chart of `zero_memory`, with a line at the card's capacity."""
     table = zero_memory(parameters, world_size, precision).drop(columns="total")
-    heading = (
-        f"<b>{format_number(parameters / 1e9)} billion parameters on {plural(world_size, 'rank')}</b>, {precision} "
-        "precision, Adam<br>by formula: model state only, without activations"
+    heading = style.heading(
+        f"{format_number(parameters / 1e9)} billion parameters on {plural(world_size, 'rank')}",
+        f"{precision} precision, Adam",
+        "by formula: model state only, without activations",
     )
     return _stacked([(str(stage), dict(row)) for stage, row in table.iterrows()], heading, "GB", 1e9, capacity_gb)
 
 
 def _stacked(
     rows: Sequence[tuple[str, Mapping[str, float]]],
-    heading: str,
+    heading: list[str],
     unit: str,
     unit_bytes: float,
     capacity_gb: float | None,
@@ -72,23 +74,30 @@ def _stacked(
         if part in rows[0][1]
     ]
     ends = [
-        {"x": total, "y": place, "text": f" {format_number(total)}", "xanchor": "left", "showarrow": False}
+        {
+            "x": total,
+            "y": place,
+            "text": style.in_page_ink(f" {format_number(total)}"),
+            "xanchor": "left",
+            "showarrow": False,
+        }
         for place, total in zip(places, totals, strict=True)
     ]
+    top = style.TOOLBAR_PX + style.LINE_PX * (len(heading) + 1)
+    left = 16 + round(6.9 * max(len(re.sub("<.*?>", "", label)) for label, _ in rows))
     figure = go.Figure(
         traces,
         style.layout(
             barmode="stack",
-            height=150 + _BAR_PX * len(rows),
-            margin={"l": 20, "r": 12, "t": 62, "b": 80},
+            height=88 + top + _BAR_PX * len(rows),
+            margin={"l": left, "r": 12, "t": top, "b": 80},
             legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"},
-            annotations=[style.caption(heading, yshift=18), *ends],
+            annotations=[style.caption(heading, xshift=-left, yshift=18), *ends],
             xaxis=style.axis(f"{unit} on one rank", range=[0, 1.1 * max(*totals, capacity)]),
             yaxis={
                 "tickvals": places,
-                "ticktext": [f"{label} " for label, _ in rows],
+                "ticktext": [style.in_page_ink(f"{label} ") for label, _ in rows],
                 "autorange": "reversed",
-                "automargin": True,
                 "showgrid": False,
                 "zeroline": False,
             },

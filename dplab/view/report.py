@@ -1,60 +1,68 @@
-"""A Timeline as a cell's value, and as HTML."""
+"""A run as one page, whose slider works with no kernel and no network."""
 
+import base64
 import html
 import json
-import re
-from collections.abc import Iterable, Sequence
 from os import PathLike
-from typing import Any
 
-import plotly.io
-from IPython.display import HTML, display
+from plotly.offline import get_plotlyjs
 
 from dplab.analysis.diagnosis import diagnose
 from dplab.core.atomic import write_atomically
-from dplab.core.comparison import Comparison
 from dplab.core.timeline import Timeline
-from dplab.core.units import format_bytes, format_number, plural
-from dplab.view.gantt import static_figure
+from dplab.core.units import format_number, plural
+from dplab.view.dashboard import frames, texts, trends
+from dplab.view.dashboard.forecasts import AXIS_HEADROOM, Forecasts, notch_of, step_alone_ms
+from dplab.view.gantt import Panel, length_ms
+from dplab.view.tables import bucket_details, table
 
-_UNIT = re.compile(r"(?<=\d) (?=ms|[KMG]iB)")  # stays with its number
 _PAGE_STYLE = """
 :root { color-scheme: light dark; font: 14px system-ui, sans-serif; }
 body { max-width: 1100px; margin: 2em auto; padding: 0 1em; }
 td, th { padding: 2px 14px 2px 0; text-align: left; }
+.dplab-slider { display: flex; gap: 8px; } .dplab-slider input { flex: 1; }
+"""
+_START = """
+const slider = document.querySelector("input"), reset = document.querySelector("form");
+let notch = null; // the run's own settings
+const host = { plotly: async () => Plotly, notch: () => notch, problem() {}, send() {} };
+const view = mount(document.querySelector("#view"), host);
+for (const [name, text] of Object.entries(parts)) view.set(name, Uint8Array.from(atob(text), (c) => c.charCodeAt(0)));
+slider.oninput = () => ((notch = Number(slider.value)), view.refresh());
+reset.onreset = () => ((notch = null), view.refresh());
 """
 
 
-def mime_bundle(figure: Any, shown: object) -> dict[str, Any]:
-    """`figure` may be a plain dict, which spares Plotly's validation."""
-    plotted = json.loads(plotly.io.to_json(figure, validate=False))
-    return {"application/vnd.plotly.v1+json": plotted, "text/plain": repr(shown)}
-
-
-def show_comparison(comparison: Comparison) -> None:
-    printed = comparison.printed_table()
-    display(HTML(table(["", *printed.columns], printed.itertuples())))
-    display(mime_bundle(static_figure(comparison.runs), comparison), raw=True)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(tag: str, cells: Sequence[object]) -> str:
-        return (
-            "<tr>"
-            + "".join(f"<{tag}>{_UNIT.sub(chr(160), html.escape(str(cell)))}</{tag}>" for cell in cells)
-            + "</tr>"
-        )
-
-    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
-
-
-def bucket_details(run: Timeline, first: int, last: int, *, expanded: bool) -> str:
-    inside = [run.facts.parameters[index] for bucket in run.facts.buckets[first : last + 1] for index in bucket]
-    rows = [(p.title, " × ".join(map(str, p.shape)), p.dtype, format_bytes(p.nbytes)) for p in inside]
-    name = f"Bucket {first}" if first == last else f"Buckets {first} to {last}"
-    title = f"{name}: {format_bytes(sum(map(run.facts.sent_bytes, inside)))} in {plural(len(inside), 'tensor')}"
-    listing = table(("parameter, in order of arrival", "shape", "dtype", "size"), rows)
-    return f"<details{' open' if expanded else ''}><summary>{title}</summary>{listing}</details>"
+def _chart(run: Timeline) -> str:
+    try:
+        forecasts, reason = Forecasts(run, run.settings, run.world_size), ""
+    except ValueError as refusal:
+        forecasts, reason = None, str(refusal)
+    panel = Panel(run, run.typical_step)
+    axis_ms = AXIS_HEADROOM * max(length_ms(panel), forecasts.longest_ms if forecasts else 0.0)
+    for _ in forecasts.prepare(None, axis_ms) if forecasts else ():
+        pass
+    measured, content = run.facts.origin != "predicted", frames.content(panel, None, axis_ms, step_alone_ms(run))
+    own = (
+        {run.settings.bucket_cap_mb: run.medians["step_ms"]} if measured and not run.settings.bucket_cap_mb_list else {}
+    )
+    curve, positions = (forecasts.curve, list(forecasts.caps)) if forecasts else ({}, [])
+    parts = {
+        "texts": {"message": texts.paragraphs([reason and f"The slider is off. {reason}"])},
+        "frame": {"notch": None, "key": 0, "axis": axis_ms, "content": content, "readout": content["readout"]},
+        "predictions": {"key": 0, "frames": forecasts.frames if forecasts else {}},
+        "trends": trends.figure(curve, own, trends.History.of(run) if measured else None, panel.step, clickable=False),
+    }
+    encoded = {name: base64.b64encode(frames.packed(part)).decode() for name, part in parts.items()}
+    value = notch_of(max(run.settings.caps_mb[-1], 1e-9))
+    travel = f'min="{positions[0]}" max="{positions[-1]}" value="{value}"' if positions else "disabled"
+    return (
+        f'<form class="dplab" autocomplete="off"><div id="view"></div><label class="dplab-slider">bucket size '
+        f'<input type="range" {travel}></label>'
+        '<button type="reset" class="dplab-beside">Back to the run</button></form>'
+        f"<script>{get_plotlyjs()}</script>"
+        f'<script type="module">{frames.SCRIPT}const parts = {json.dumps(encoded)};{_START}</script>'
+    )
 
 
 def write_html(run: Timeline, path: str | PathLike[str]) -> None:
@@ -63,16 +71,15 @@ def write_html(run: Timeline, path: str | PathLike[str]) -> None:
         (name, f"{value:.4g}" if name == "loss" else format_number(value)) for name, value in run.medians.items()
     ]
     page = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{label}</title><style>{_PAGE_STYLE}</style>',
-        f"<h1>{label}</h1><p>{html.escape(run.source)}</p>",
-        plotly.io.to_html(
-            static_figure([run]), validate=False, full_html=False, include_plotlyjs=True, config={"displaylogo": False}
-        ),
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{label}</title>',
+        f"<style>{frames.STYLE}{_PAGE_STYLE}</style><h1>{label}</h1>",
+        texts.paragraphs([run.source, run.headline]),
+        _chart(run),
         f"<h2>Diagnosis</h2>{diagnose(run)._repr_html_()}",
         f"<h2>Summary of {plural(len(run.step_numbers), 'step')}</h2>",
         table(("metric", "median over steps; for peak_bytes, the largest"), numbers),
-        "<h2>Buckets</h2>",
-        *(bucket_details(run, number, number, expanded=False) for number in range(len(run.facts.buckets))),
+        "<h2>Buckets</h2>" * bool(run.facts.buckets),
+        *(bucket_details(run, [number], expanded=False) for number in range(len(run.facts.buckets))),
         "</html>",
     ]
     write_atomically(path, (part.encode() for part in page))

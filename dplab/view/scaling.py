@@ -48,15 +48,13 @@ def scaling(
     ranks = {"type": "log", "tickvals": sorted(set(table["world_size"]))}
     settings = run.settings.under(changes.get("strategy", run.settings.strategy)).changed(**changes)
     label = f"{run.facts.workload}: {settings.describe()}"
-    heading = (
-        f"<b>{style.plain(label)}</b><br>predicted, for ranks as fast as {style.plain(run.facts.hardware.device_name)}"
-    )
+    source = f"predicted, for ranks as fast as {run.facts.hardware.device_name}"
     if table["extrapolated"].any():
-        heading += "; open markers extrapolate a link that was measured on other ranks or sizes"
+        source += "; open markers extrapolate a link that was measured on other ranks or sizes"
     return go.Figure(
         traces,
         style.headed(
-            heading,
+            style.heading(label, "", source),
             height=420,
             below=100,
             xaxis=style.axis("ranks", domain=[0, 0.45], **ranks),

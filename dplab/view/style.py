@@ -13,42 +13,69 @@ SERIES = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, GREY)
 INK = "#777d85"
 GRID = "rgba(128,128,128,0.2)"
 CLEAR = "rgba(0,0,0,0)"
-LANE_LABELS_PX = 124  # the Gantt chart's left margin, which the charts under it share
+LINE_PX = 17
+TOOLBAR_PX = 26
+LETTERS_IN_LINE = 118  # what fits a notebook's output in a window of 1280 px, beside the file browser
 AXIS = {"gridcolor": GRID, "linecolor": GRID, "zeroline": False}
+
+_LAYOUT = {
+    "paper_bgcolor": CLEAR,
+    "plot_bgcolor": CLEAR,
+    "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
+    "hoverlabel": {"align": "left", "bgcolor": "white", "bordercolor": INK, "font": {"color": "black"}},
+    "hovermode": "closest",
+    "modebar": {
+        "bgcolor": CLEAR,
+        "color": INK,
+        "activecolor": BLUE,
+        "remove": ["select", "lasso", "autoscale", "zoomin", "zoomout"],
+    },
+}
+plotly_template = {
+    "layout": _LAYOUT
+    | {
+        "colorway": SERIES,
+        "title": {"x": 0, "font": {"size": 14}},
+        **dict.fromkeys(("xaxis", "yaxis"), AXIS | {"automargin": True}),
+    }
+}
+"""dplab's style, as `template=` for charts of your own."""
 
 
 def layout(**own: Any) -> dict[str, Any]:
-    return {
-        "template": {},
-        "paper_bgcolor": CLEAR,
-        "plot_bgcolor": CLEAR,
-        "font": {"color": INK, "size": 12, "family": "system-ui, sans-serif"},
-        "hoverlabel": {"align": "left", "bgcolor": "white", "bordercolor": INK, "font": {"color": "black"}},
-        "hovermode": "closest",
-        "modebar": {
-            "bgcolor": CLEAR,
-            "color": INK,
-            "activecolor": BLUE,
-            "remove": ["select", "lasso", "autoscale", "zoomin", "zoomout"],
-        },
-    } | own
+    return _LAYOUT | {"template": {}} | own
 
 
-def headed(heading: str, *, height: int, below: int = 45, left: int = 60, **own: Any) -> dict[str, Any]:
-    """The layout of a chart with a heading of two lines. `below` and `left` are its margins."""
-    margin = {"l": left, "r": 12, "t": 50, "b": below}
+def headed(lines: list[str], *, height: int, below: int = 45, left: int = 60, **own: Any) -> dict[str, Any]:
+    """The layout of a chart under the lines of a `heading`. `below` and `left` are its margins."""
+    top = TOOLBAR_PX + LINE_PX * len(lines) + 8
     legend = {"orientation": "h", "y": -62 / (height - below), "yanchor": "top"}
-    return layout(height=height, margin=margin, annotations=[caption(heading)], legend=legend, **own)
+    place = {"margin": {"l": left, "r": 12, "t": top, "b": below}, "height": height + top - 50, "legend": legend}
+    return layout(annotations=[caption(lines, xshift=-left, yshift=4)], **place | own)
 
 
 def axis(title: str, **own: Any) -> dict[str, Any]:
-    return AXIS | {"title": {"text": title, "standoff": 6, "font": {"size": 12}}} | own
+    return AXIS | {"title": {"text": in_page_ink(title), "standoff": 6, "font": {"size": 12}}} | own
 
 
-def caption(text: str, **own: Any) -> dict[str, Any]:
+def caption(lines: list[str], **own: Any) -> dict[str, Any]:
     """An annotation that starts at the chart's left edge."""
     place = {"x": 0, "xref": "paper", "xanchor": "left", "y": 1, "yref": "paper", "yanchor": "bottom"}
-    return place | {"text": text, "align": "left", "showarrow": False} | own
+    return place | {"text": in_page_ink("<br>".join(lines)), "align": "left", "showarrow": False} | own
+
+
+def in_page_ink(markup: str) -> str:
+    """Plotly's colours cannot follow the page's theme, but a style inside its text can."""
+    return f'<span style="fill:currentColor">{markup}</span>'
+
+
+def heading(title: str, beside: str, below: str) -> list[str]:
+    """Lines of markup for three plain texts. Plotly cuts off what does not fit, so they are wrapped here."""
+    bold_letters = LETTERS_IN_LINE * 7 // 8
+    *first, last = (f"<b>{line}</b>" for line in wrapped([title], bold_letters) or [""])
+    if not beside or len(title) * 8 // 7 + len(beside) + 3 > LETTERS_IN_LINE:
+        return [*first, last, *wrapped([beside, below])]
+    return [f"{last} · {plain(beside)}", *wrapped([below])]
 
 
 def plain(text: object) -> str:
@@ -56,5 +83,5 @@ def plain(text: object) -> str:
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "%&#123;")
 
 
-def wrapped(sentences: list[str], width: int = 125) -> list[str]:
+def wrapped(sentences: list[str], width: int = LETTERS_IN_LINE) -> list[str]:
     return [plain(line) for sentence in sentences for line in textwrap.wrap(sentence, width)]

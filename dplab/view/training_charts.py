@@ -12,10 +12,11 @@ import plotly.graph_objects as go
 from IPython.display import display
 
 from dplab.analysis.time_to_target import UNCERTAINTY
+from dplab.core.naming import told_apart
 from dplab.core.training import Training
 from dplab.core.units import plural
 from dplab.view import style
-from dplab.view.report import mime_bundle
+from dplab.view.cells import mime_bundle
 
 _AXES = {"step": "steps", "samples": "samples", "seconds": "seconds of training"}
 _MOST_POINTS = 150
@@ -28,13 +29,14 @@ def loss_curves(*trainings: Training) -> go.Figure:
     if not trainings or not all(isinstance(training, Training) for training in trainings):
         raise TypeError("Pass one or more results of lab.fit, as in loss_curves(a, b) or loss_curves(*trainings).")
     traces: list[go.Scatter] = []
+    names = told_apart([training.label for training in trainings])
     for number, (training, colour) in enumerate(zip(trainings, cycle(style.SERIES))):
         curve, held_out = training.curve, training.evaluations
         curve = curve.groupby(curve.index // (len(curve) // _MOST_POINTS + 1)).mean()
         for panel, column in enumerate(_AXES, 1):
             common = {
                 "xaxis": f"x{panel}",
-                "name": style.plain(training.label),
+                "name": style.plain(names[number]),
                 "legendgroup": str(number),
                 "marker_color": colour,
             }
@@ -50,7 +52,7 @@ def loss_curves(*trainings: Training) -> go.Figure:
                         **common,
                     )
                 )
-    sources = style.plain("; ".join(dict.fromkeys(training.facts.source for training in trainings)))
+    sources = "; ".join(dict.fromkeys(training.facts.source for training in trainings))
     axes: dict[str, Any] = {
         f"xaxis{panel}": style.axis(title, domain=[(panel - 1) * 0.345, panel * 0.345 - 0.035], anchor="y")
         for panel, title in enumerate(_AXES.values(), 1)
@@ -58,7 +60,7 @@ def loss_curves(*trainings: Training) -> go.Figure:
     return go.Figure(
         traces,
         style.headed(
-            f"<b>Training loss</b>; dots are held out<br>{sources}",
+            style.heading("Training loss", "dots are held out", sources),
             height=380,
             below=90,
             showlegend=True,
@@ -98,8 +100,8 @@ def sampler_chart(training: Training) -> go.Figure:
         if not settings.distributed_sampler
         else f"DistributedSampler with{'out' * (not settings.set_epoch)} set_epoch"
     )
-    heading = f"<b>{plural(training.dataset_size, 'sample')}, {how}</b>; * came more than once in its epoch"
-    heading += f"<br>{style.plain(training.facts.source)}"
+    title = f"{plural(training.dataset_size, 'sample')}, {how}"
+    heading = style.heading(title, "* came more than once in its epoch", training.facts.source)
     grid: dict[str, Any] = {"xgap": 2, "ygap": 2, "colorscale": "Cividis", "showscale": False, "hoverinfo": "skip"}
     return go.Figure(
         go.Heatmap(
@@ -147,9 +149,11 @@ def target_chart(*tables: pd.DataFrame) -> go.Figure:
             ),
         ]
     noise = tables[0]["noise_scale"].iloc[0]
-    heading = (
-        f"<b>Time to the target loss</b><br>predicted, to an order of magnitude: a noise scale of about "
-        f"{float(f'{noise:.1g}'):,.0f} samples, and a band for {UNCERTAINTY} times more or less"
+    heading = style.heading(
+        "Time to the target loss",
+        "",
+        f"predicted, to an order of magnitude: a noise scale of about {float(f'{noise:.1g}'):,.0f} samples, "
+        f"and a band for {UNCERTAINTY} times more or less",
     )
     return go.Figure(
         traces,

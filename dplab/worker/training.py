@@ -75,7 +75,8 @@ class Trainer:
             probe.restart()
         ledger = Ledger(strategy) if done == 0 and self._settling else None
         probe.observers = list(filter(None, (ledger, self._norms)))
-        probe.begin_step(step, provisional=done < self._settling and settings.rebuilds_buckets)
+        number = step + self._command.first_step * (step >= 0)
+        probe.begin_step(number, provisional=done < self._settling and settings.rebuilds_buckets)
         if settings.lr_scaling or settings.lr_warmup_steps:
             job.scale_lr(lr_factor(settings, job.steps_done, dist.get_world_size()))
         # The last warm-up step is a sampled one, for free.

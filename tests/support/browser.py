@@ -1,18 +1,22 @@
 """A real JupyterLab on loopback, in a real Chromium. The benchmarks use it too."""
 
+import asyncio
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import nbformat
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = os.environ.get("DPLAB_CHROMIUM") or next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -20,7 +24,6 @@ CHROMIUM = os.environ.get("DPLAB_CHROMIUM") or next(
 _QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
           "--disable-component-update", "--disable-sync"]  # fmt: skip
 _SETTINGS = {
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
 }
 
@@ -33,7 +36,7 @@ def write_notebook(path, *cells):
 
 
 @contextlib.contextmanager
-def chromium(width=1280, height=1000):
+def chromium(width=1366, height=768):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET)
         page = browser.new_page(viewport={"width": width, "height": height})
@@ -65,6 +68,49 @@ def jupyterlab(folder, theme="JupyterLab Light", command=(sys.executable, "-m", 
         finally:
             server.terminate()
             server.wait(30)
+
+
+@contextlib.contextmanager
+def slow_connection(server, round_trip_s):
+    """The same server, behind a relay on loopback that delays everything in both directions."""
+    url, token = server
+
+    async def relay(reader, writer):
+        with contextlib.suppress(OSError):
+            while chunk := await reader.read(2**20):
+                loop.call_later(round_trip_s / 2, writer.write, chunk)
+        loop.call_later(round_trip_s / 2, writer.close)
+
+    async def connect(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
+        await asyncio.gather(relay(reader, far_writer), relay(far_reader, writer))
+
+    async def close():
+        listener.close()
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    listener = asyncio.run_coroutine_threadsafe(asyncio.start_server(connect, "127.0.0.1", 0), loop).result()
+    try:
+        yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/", token
+    finally:
+        asyncio.run_coroutine_threadsafe(close(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def delay_scripts(page, seconds, least_bytes):
+    """Scripts that the page makes from blobs of at least that size start late, as on a busy machine."""
+    page.add_init_script(
+        f"""const create = URL.createObjectURL;
+        URL.createObjectURL = blob => create(blob.size < {least_bytes} || !blob.type.includes("javascript") ? blob
+            : new Blob([`await new Promise(go => setTimeout(go, {1000 * seconds}));`, blob], {{type: blob.type}}));"""
+    )
 
 
 class Notebook:
@@ -105,7 +151,8 @@ class Board:
     def __init__(self, page):
         self.page = page
         self.root = page.locator(".dplab").first
-        self.chart = self.root.locator(".js-plotly-plot").first
+        self.chart, self.trends = self.root.locator(".dplab-gantt"), self.root.locator(".dplab-trends")
+        self.status = self.root.locator(".dplab-status")
 
     def heading(self):
         return self.chart.locator(".annotation-text").first.text_content()
@@ -113,11 +160,23 @@ class Board:
     def wait_for(self, *words):
         """Until the chart's heading holds all `words`."""
         self.page.wait_for_function(
-            """words => { const text = document.querySelector('.dplab .js-plotly-plot .annotation-text')?.textContent;
+            """words => { const text = document.querySelector('.dplab-gantt .annotation-text')?.textContent;
                           return text && words.every(word => text.includes(word)) }""",
             arg=list(words),
             polling=50,
         )
+
+    def step(self):
+        self.wait_for("step ")
+        return int(re.search(r"step (\d+):", self.heading())[1])
+
+    def keeps_moving(self):
+        """Until two later steps have been drawn, with their bars."""
+        for _ in range(2):
+            expect(self.chart.locator(".annotation-text").first).not_to_contain_text(
+                f"step {self.step()}:", timeout=60_000
+            )
+        return self.bars("forward").count() > 0
 
     def bars(self, trace):
         """The painted bars of a trace, found by its name."""
@@ -141,10 +200,10 @@ class Board:
     def press(self, name):
         self.root.get_by_role("button", name=name, exact=True).click()
 
-    def click(self, element):
+    def click(self, element, held_ms=100):
         element.scroll_into_view_if_needed()
         box = element.bounding_box()
         self.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=3)
-        self.page.wait_for_timeout(200)  # Plotly takes a click for the point that it has found under the mouse
         self.page.mouse.down()
+        self.page.wait_for_timeout(held_ms)
         self.page.mouse.up()

@@ -1,5 +1,7 @@
 """Timelines written by hand."""
 
+import random
+
 import dplab
 from dplab.core.facts import Facts, Hardware, Parameter
 from dplab.core.tables import COLLECTIVES, RankStep, Span, Tables
@@ -34,3 +36,21 @@ def one_rank(sizes, backward_ms=100.0, forward_ms=50.0, optimizer_ms=10.0):
         Span("optimizer", "optimizer", end, end + optimizer_ms),
     ]
     return dplab.Timeline(facts, Tables.of([RankStep(0, 0, 0.0, end + optimizer_ms, spans, samples=8)]))
+
+
+def cluster(ranks, steps, late_ms):
+    """100 ms of compute, then a 20 ms all-reduce. `late_ms(rank, step)` lengthens a rank's forward."""
+    rows, now, noise = [], 0.0, random.Random(0)
+    for step in range(steps):
+        forwards = [now + 40 + noise.uniform(0, 2) + late_ms(rank, step) for rank in range(ranks)]
+        end = max(forwards) + 80
+        for rank, forward in enumerate(forwards):
+            spans = [
+                Span("forward", "forward", now, forward),
+                Span("backward", "backward", forward, forward + 60),
+                Span("all_reduce", "all_reduce", forward + 60, end, 2**24, order=0),
+            ]
+            rows.append(RankStep(rank, step, now, end, spans, samples=8))
+        now = end
+    facts = Facts(workload="cluster", hardware=Hardware(ranks, "cuda", "nccl", "H100"), settings=dplab.Settings())
+    return dplab.Timeline(facts, Tables.of(rows))

@@ -56,7 +56,7 @@ def load_traces(paths: Sequence[Path], name: str) -> Timeline:
         raise ValueError(
             f"The traces in {paths[0].parent} have no step in common; profile the same steps on all ranks."
         )
-    about["notes"] = (*about["notes"], *alignment_notes(error_ms, len(parts), about["hardware"].world_size))
+    about["caveats"] = tuple(alignment_notes(error_ms, len(parts), about["hardware"].world_size))
     facts = Facts(workload=name, origin="imported", clock_error_ms=error_ms or 0.0, kernel_overlap=overlaps, **about)
     return Timeline(facts, tables, set(paths) - strangers.keys())
 

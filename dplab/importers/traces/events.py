@@ -4,6 +4,7 @@ import gc
 import gzip
 import zlib
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from tqdm.auto import tqdm
 
+from dplab.core.progress import progress_bar
 from dplab.core.units import format_bytes
 
 LARGEST_TRACE = 4 * 2**30  # unpacked
@@ -125,8 +126,8 @@ def read_events(path: Path) -> Events:
             gc.enable()
 
 
-def _bar(path: Path, total: int, unit: str) -> tqdm:  # type: ignore[type-arg]
-    return tqdm(total=total, desc=path.name, unit=unit, unit_scale=True, leave=False, disable=None, delay=1)
+def _bar(path: Path, total: int, unit: str) -> AbstractContextManager[Any]:
+    return progress_bar(total=total, desc=path.name, unit=unit, unit_scale=True, delay=1)
 
 
 def _decode(path: Path) -> _Document:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
+import plotly.graph_objects as go
 
 from dplab import workloads
+from dplab.control import tuner
 from dplab.control.lab import Lab
 from dplab.control.parcels import pack_workload
 from dplab.control.stream import WINDOW, Request, Stream
@@ -19,15 +21,21 @@ from dplab.core.workload import Workload
 from dplab.importers.loading import load
 from dplab.importers.recording import sessions
 from dplab.simulate.scaling import WORLD_SIZES
-from dplab.view.board import kernel, texts
-from dplab.view.board.controls import Controls, row
-from dplab.view.board.feeds import Feed, FolderFeed, LiveFeed, SavedFeed
-from dplab.view.board.painter import Painter
+from dplab.view import notebook
+from dplab.view.dashboard.controls import Controls, disable, row
+from dplab.view.dashboard.feeds import Feed, FolderFeed, LiveFeed, SavedFeed
+from dplab.view.dashboard.forecasts import Forecasts
+from dplab.view.dashboard.renderer import Renderer
+from dplab.view.dashboard.widget import Channel, Chart
 
 PAUSE_AFTER_S = 600.0
 _DRAG_SETTLES_S = 0.08
 # On a CPU the default model's gradients then take as long to send as to compute. On a GPU gloo could go little faster.
 _TEACHING_LINKS = {"cpu": Link(gbps=1.5, latency_us=50), "cuda": Link(gbps=10, latency_us=50)}
+_MISSING_EXTENSION = (
+    "its server lacks the widget extensions. Run `pip install ipywidgets anywidget` in the environment that "
+    "JupyterLab itself runs in, which need not be the kernel's, and reload the page."
+)
 _OPEN: list["Dashboard"] = []
 
 
@@ -35,69 +43,82 @@ class Dashboard(w.VBox):
     """See `dplab.dashboard`."""
 
     def __init__(self, feed: Feed, controls: Controls, stream: Stream | None) -> None:
-        self.feed, self.controls, self.stream = feed, controls, stream
-        self.painter = painter = Painter(feed, controls, stream)
-        self.slider, self.figure = controls.slider, painter.chart
+        self.feed, self.controls, self.stream, self.slider = feed, controls, stream, controls.slider
+        self.channel = Channel(self._on_message)
+        self.renderer = renderer = Renderer(feed, controls, stream, self.channel)
         actions = {"Run": self.run, "Pause": self.pause, "Pin": self.pin, "Tune": self.tune}
-        self.buttons = {name: w.Button(description=name, layout={"width": "70px"}) for name in actions}
+        actions = actions if stream else {"Resume": self.run, "Pin": self.pin}
+        self.buttons = {
+            name: w.Button(description=name, layout={"width": "auto", "min_width": "58px"}) for name in actions
+        }
         for name, button in self.buttons.items():
             button.on_click(lambda _, action=actions[name]: action())
-        top = [*controls.top, *(button for name, button in self.buttons.items() if stream or name == "Pin")]
         children = [
-            w.HTML(texts.STYLE, layout={"display": "none"}),
-            row([*top, painter.status]),
-            controls.sizing,
-            painter.tiles,
-            painter.chart,
-            painter.details,
-            painter.trends,
-            painter.notes,
-            painter.output,
+            row([*controls.top, *self.buttons.values()], "top"),
+            controls.slider,
+            controls.beside,
             controls.more,
+            w.HTML(f"Loading the chart… If this text stays: {_MISSING_EXTENSION}").add_class("dplab-fallback"),
+            Chart(self.channel, controls.slider),
         ]
         super().__init__(children)
         self.add_class("dplab")
 
-        self._cell = kernel.current_cell()
+        self._cell = notebook.current_cell()
         for earlier in [board for board in _OPEN if self._cell and self._cell.repeats(board._cell)]:
             earlier.close()
         _OPEN.append(self)
         self._raised: Exception | None = None
-        self._stop_watching = kernel.after_each_cell(self._raise_unseen_failure)
-        controls.on_change, painter.on_revisit = self._on_controls, self._hold_for_revisit
+        self._has_been_shown = False
+        self._stop_watching = notebook.after_each_cell(self._raise_unseen_failure)
+        controls.on_change, renderer.on_drawn = self._on_controls, self._update_buttons
         if stream:
-            stream.on_change, stream.on_tuned = painter.wake, controls.show
+            stream.on_change, stream.on_request = renderer.wake, self._on_stream
             stream.run()
-        painter.wake()
+        else:
+            controls.check = self._check_predictable
+        renderer.start()
 
     @property
     def timeline(self) -> Timeline | None:
         """The measured steps under the current settings, or else what the chart shows."""
-        shown = self.painter.shown
+        shown = self.renderer.shown
         return self.feed.timeline(self.controls.request) or (shown.run if shown else None)
 
     @property
+    def figure(self) -> go.Figure:
+        """A copy of the Gantt chart as it is now."""
+        return go.Figure(self.renderer.content and self.renderer.content["figure"])
+
+    @property
     def error(self) -> Exception | None:
-        return self.painter.fault or (self.stream.error if self.stream else None)
+        return self.renderer.fault or (self.stream.error if self.stream else None)
 
     def run(self) -> None:
-        self.painter.revisited = None
-        self._live().run()
+        """Go on training. Without a Lab, go back to the run's own settings and steps."""
+        self.renderer.opened = None
+        if isinstance(self.feed, SavedFeed):
+            self.controls.show(self.feed.request)
+        else:
+            self._live().run()
+        self.renderer.wake()
 
     def pause(self) -> None:
         self._live().pause()
 
     def tune(self) -> None:
         """Run the tuner in the background, and apply its result."""
-        self.painter.revisited = None
-        self._live().run(tune=True)
+        stream, request = self._live(), self.controls.request
+        if reason := tuner.why_not(request.settings, request.world_size):
+            raise ValueError(reason)
+        self.renderer.opened = None
+        stream.run(tune=True)
 
     def pin(self) -> None:
         """Keep a typical step of what is shown under the chart, to compare with; or let it go."""
-        shown = None if self.painter.pinned else self.painter.shown
-        self.painter.pinned = shown and shown._replace(step=shown.run.typical_step)
-        self.buttons["Pin"].description = "Unpin" if self.painter.pinned else "Pin"
-        self.painter.wake()
+        shown = None if self.renderer.pinned else self.renderer.shown
+        self.renderer.pinned = shown and shown._replace(step=shown.run.typical_step, title=f"pinned: {shown.run.label}")
+        self.renderer.wake()
 
     def wait(self, steps: int = 1, timeout_s: float = 600.0) -> Timeline:
         """Block until `steps` steps have run under the current settings, and are shown. Raises any failure.
@@ -106,23 +127,20 @@ class Dashboard(w.VBox):
         """
         checks.whole_number("steps", steps, least=1, most=WINDOW)
         deadline = time.monotonic() + checks.amount("timeout_s", timeout_s, "seconds")
+        renderer, stream = self.renderer, self.stream
         while True:
-            with self.painter.painted:
-                self.painter.painted.wait_for(lambda: self.painter.settled, 0.05)
-                settled = self.painter.settled
+            stopped = stream and not stream.running
+            with renderer.drawn:
+                settled = renderer.drawn.wait_for(lambda: renderer.settled, 0.05)
             if error := self.error:
                 self._raised = error
                 raise error
-            stream, request = self.stream, self.controls.request
-            have = sum(point.request == request for point in self.feed.points())
-            timeline = self.timeline if settled and (not stream or have >= steps) else None
-            if (
-                timeline
-                and (len(timeline.step_numbers) >= steps or timeline.facts.origin == "predicted")
-                and not (stream and stream.is_tuning)
-            ):
+            timeline = self.feed.timeline(self.controls.request) if stream else self.timeline
+            have = len(timeline.step_numbers) if timeline else 0
+            enough = timeline and (have >= steps or timeline.facts.origin == "predicted")
+            if timeline and enough and settled and not (stream and stream.is_tuning):
                 return timeline
-            if stream and not stream.running and settled and not self.error:
+            if stream and stopped and settled:
                 raise RuntimeError(f"The dashboard has fewer than {steps} steps, and is not running. {stream.status}")
             if time.monotonic() > deadline:
                 raise TimeoutError(f"The dashboard had {have} of {steps} steps after {timeout_s:g} s; raise timeout_s.")
@@ -135,8 +153,8 @@ class Dashboard(w.VBox):
         self._stop_watching()
         if self.stream:
             self.stream.close()
-        self.painter.close()
-        for widget in (*self.children, *self.buttons.values(), self.layout):
+        self.renderer.close()
+        for widget in (*self.children, self.controls.model, self.channel, self.layout):
             _close_with_parts(widget)
         super().close()
 
@@ -145,24 +163,55 @@ class Dashboard(w.VBox):
             raise ValueError("This dashboard shows a saved run and has no workers; pass a Lab to dplab.dashboard.")
         return self.stream
 
+    def _check_predictable(self, request: Request) -> None:
+        if not (basis := self.feed.basis(request)):
+            raise ValueError("There is no step yet to predict from.")
+        if self.slider.disabled or request.context != self.controls.request.context:
+            Forecasts(basis, request.settings, request.world_size)
+
     def _on_controls(self, dragging: bool) -> None:
-        self.painter.revisited = None
-        self.painter.wake()
+        self.renderer.opened = None
+        self.renderer.wake()
         if self.stream:
             self.stream.want(self.controls.request, settle_s=_DRAG_SETTLES_S * dragging)
 
-    def _hold_for_revisit(self) -> None:
+    def _on_stream(self, request: Request, refusal: str) -> None:
+        self.controls.show(request, refusal)
+        self.renderer.wake()
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        """From widget.js."""
+        self._has_been_shown = True
+        if place := message.get("open"):
+            self.renderer.opened = self.feed.open(*place) or self.renderer.opened
+            if self.stream:
+                self.stream.pause("Paused at an earlier step. Press Run to go on.")
+        self.renderer.listed = message.get("list", self.renderer.listed)
+        self.renderer.wake()
+
+    def _update_buttons(self) -> None:
+        renderer, request, buttons = self.renderer, self.controls.request, self.buttons
+        buttons["Pin"].description = "Unpin" if renderer.pinned else "Pin"
+        disable(buttons["Pin"], "Nothing is drawn yet." * (not renderer.shown), "Keep this step to compare with.")
         if self.stream:
-            self.stream.pause("Paused at an earlier step. Press Run to go on.")
+            disable(buttons["Tune"], tuner.why_not(request.settings, request.world_size), "Find the best buckets.")
+        else:
+            away = renderer.opened or (renderer.shown and not self.feed.has_measured(request))
+            disable(buttons["Resume"], "This is the run itself." * (not away), "Go back to the run itself.")
 
     def _raise_unseen_failure(self, _: object) -> None:
         """With no browser, as under nbval, nobody would see the failure in the dashboard."""
-        if (error := self.error) and error is not self._raised and not self.figure.has_been_shown:
+        if (error := self.error) and error is not self._raised and not self._has_been_shown:
             self._raised = error
             raise error
 
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return super()._repr_mimebundle_(**options) | {"text/plain": repr(self)}  # which it would cut short
+
     def __repr__(self) -> str:
-        return "Dashboard(run this cell in JupyterLab to see it)"
+        return (
+            f"A dplab dashboard, which needs a running kernel. If you see this text in JupyterLab: {_MISSING_EXTENSION}"
+        )
 
 
 def _close_with_parts(widget: w.Widget) -> None:

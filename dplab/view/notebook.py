@@ -1,9 +1,11 @@
-"""What a dashboard needs to know of the notebook around it."""
+"""What dplab needs of the notebook around it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from IPython.core.getipython import get_ipython
+from IPython.display import DisplayHandle, display
 
 
 class CellRun(NamedTuple):
@@ -29,3 +31,31 @@ def after_each_cell(callback: Callable[[object], None]) -> Callable[[], None]:
         return lambda: None
     shell.events.register("post_run_cell", callback)
     return lambda: shell.events.unregister("post_run_cell", callback)
+
+
+class _Line:
+    """A file for tqdm that rewrites one line of the cell's output."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self.handle: DisplayHandle | None = None
+
+    def write(self, text: str) -> None:
+        if not (text := text.strip()):
+            return
+        if self.handle:
+            self.handle.update({"text/plain": text}, raw=True)
+        else:
+            self.handle = display({"text/plain": text}, raw=True, display_id=True)
+
+
+@contextmanager
+def progress_line() -> Iterator[_Line | None]:
+    """None outside a notebook."""
+    line = _Line()
+    try:
+        yield line if current_cell() else None
+    finally:
+        if line.handle:
+            line.handle.update({"text/html": ""}, raw=True)
