@@ -1,6 +1,9 @@
+import contextlib
 import json
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import nbformat
@@ -85,3 +88,70 @@ def test_committed_notebooks_hold_no_output_or_widget_state(path):
     notebook = nbformat.read(path, 4)
     assert "widgets" not in notebook.metadata
     assert not any(cell.get("outputs") for cell in notebook.cells)
+
+
+def test_backward_is_divided_where_each_layers_gradients_arrive(lab):
+    """Each layer's backward is made to take a known time."""
+
+    class Slow(nn.Linear):
+        def forward(self, inputs):
+            (outputs := super().forward(inputs)).register_hook(lambda _: time.sleep(self.seconds))
+            return outputs
+
+    def model():
+        layers = [Slow(384, 384) for _ in range(4)]
+        for number, layer in enumerate(layers):
+            layer.seconds = 0.03 * (number + 1)
+        return nn.Sequential(*layers)
+
+    run = lab.run(models.wide(model=model), steps=3, bucket_cap_mb=1)
+    for own in (run, dplab.predict(run, bucket_cap_mb=25)):
+        layers = trace(dplab.gantt(own), "layers")
+        assert layers.text[:4] == ("L3", "L2", "L1", "L0")
+        assert layers.x[:4] == pytest.approx([120, 90, 60, 30], abs=15)
+    hovers = trace(dplab.gantt(run), "layers").hovertext[:4]
+    assert [hover[-8:] for hover in hovers] == ["bucket 0", "bucket 0", "bucket 1", "bucket 1"]
+
+
+def test_a_dense_run_keeps_its_phases_in_view(lab):
+    figure = dplab.gantt(lab.run(models.wide(48, 128), steps=1, strategy="zero3", link=dplab.Link(gbps=0.2)))
+    assert max(trace(figure, "exposed").width) < 0.3
+    assert trace(figure, "forward").text == ("forward", "forward")
+    assert 4 <= len(trace(figure, "layers").x) <= 30
+    assert not set(trace(figure, "transfer").y) & set(trace(figure, "other transfer").y)
+
+
+def test_every_word_of_the_legend_is_explained_and_no_line_is_too_long(gpt_run):
+    run = dplab.predict(gpt_run, accumulate=2, no_sync=False, gradient_dtype="bf16", bucket_cap_mb_list=[1, 2, 3, 4])
+    figure = dplab.gantt(run)
+    explained = [note.text for note in figure.layout.annotations if note.hovertext]
+    assert len(explained) == sum(bool(own.x) for own in figure.data if own.name != "layers") >= 6
+    lines = [re.sub("<.*?>", "", line) for note in figure.layout.annotations for line in note.text.split("<br>")]
+    assert max(map(len, lines)) <= 118
+
+
+def test_two_runs_are_told_apart(gpt_run, tmp_path):
+    def titles(*runs):
+        return [re.search("<b>(.*?)</b>", note.text)[1] for note in dplab.gantt(*runs).layout.annotations[:2]]
+
+    assert titles(gpt_run, gpt_run) == [f"run {number} · {gpt_run.label}" for number in (1, 2)]
+    with contextlib.chdir(tmp_path):
+        for name in ("before", "after"):
+            gpt_run.save(name)
+        runs = dplab.load("before"), dplab.load("after")
+    assert [title.split()[0] for title in titles(*runs)] == ["before", "after"]
+    assert list(dplab.Comparison(*runs).table.index) == ["before · ddp, cap 2 MiB", "after · ddp, cap 2 MiB"]
+
+
+def test_a_prediction_has_its_own_notes(lab):
+    run = lab.run(models.wide(), steps=2, link="nvlink-h100")
+    assert any("could not keep up" in note for note in run.notes)
+    assert not any("could not keep up" in note for note in dplab.predict(run, link="ethernet-1g").notes)
+
+
+def test_one_tensor_is_called_the_tail_at_any_cap():
+    one = one_rank([2**22, 2**10, 2**10, 2**25, 2**20])  # p3 is the largest, and p0 comes last
+    for cap in (1, 20, 100):
+        run = dplab.predict(one, world_size=8, link="ethernet-1g", bucket_cap_mb=cap)
+        named = re.findall(r"(p\d) is (?:the tail|\d+% of it)", f"{run.notes} {dplab.diagnose(run)}")
+        assert set(named) == ({"p0"} if cap < 100 else set())

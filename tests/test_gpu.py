@@ -1,4 +1,4 @@
-"""`pytest -m gpu`. These need neither Plotly nor Jupyter."""
+"""`pytest -m gpu`. But for the dashboard's, these need neither Plotly nor Jupyter."""
 
 import statistics
 import time
@@ -6,7 +6,8 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support import bare, models
+from support import bare, models, page
+from support.processes import eventually
 
 import dplab
 from dplab import workloads
@@ -225,3 +226,24 @@ def test_out_of_memory_leaves_a_working_lab(gpu_lab):
     with pytest.raises(dplab.WorkerError, match="ran out of memory"):
         gpu_lab.run(models.small(loss=lambda model, batch: torch.empty(2**40, device="cuda")))
     assert gpu_lab.run(models.small(), steps=1).losses
+
+
+def test_a_dashboard_streams_through_a_change_of_cap(gpu_lab):
+    pytest.importorskip("anywidget")
+    pytest.importorskip("plotly")
+    board = dplab.dashboard(gpu_lab, spinning(SPIN_CYCLES // 4))
+    try:
+        frames = page.record_frames(board)
+        first = board.wait(10)
+        board.slider.value = 0.5
+        later = board.wait(10)
+        eventually(lambda: sum("0.5 MiB" in (own := page.heading(f)) and "measured" in own for f in frames) >= 2)
+    finally:
+        board.close()
+    assert (len(first.buckets), len(later.buckets)) == (2, 8)
+    assert later.step_numbers[0] > first.step_numbers[-1]
+    assert later.summary()["forward_ms"] == pytest.approx(first.summary()["forward_ms"], rel=0.3)
+    for frame in filter(None, frames):
+        assert ("8 buckets" in page.heading(frame)) == ("cap 0.5 MiB" in page.heading(frame))
+        assert page.bars(frame, "forward") == gpu_lab.world_size or "predicted" in page.heading(frame)
+    assert any("predicted" in page.heading(frame) for frame in frames)

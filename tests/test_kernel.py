@@ -98,8 +98,8 @@ def test_the_traceback_shows_the_line_in_the_cell(kernel):
 def test_a_dashboard_streams_during_other_cells_and_survives_their_interrupt(kernel):
     kernel.value("board = dplab.dashboard(lab, workload(delay=0.01)); board.wait();")
     pids = kernel.pids()
-    kernel.run("before = board.stream.history[-1].serial; print('asleep'); time.sleep(3600)", interrupt_on="asleep")
-    kernel.value("while board.stream.history[-1].serial < before + 20: time.sleep(0.01)")
+    kernel.run("before = board.stream.history[-1].step; print('asleep'); time.sleep(3600)", interrupt_on="asleep")
+    kernel.value("while board.stream.history[-1].step < before + 20: time.sleep(0.01)")
     assert kernel.pids() == pids
 
 
@@ -107,8 +107,8 @@ def test_a_dashboard_cell_rerun_leaves_one_dashboard(kernel):
     count = """
 import gc, threading, ipywidgets
 gc.collect()
-figures = sum(type(o).__name__ == "LiveFigure" and not isinstance(o, type) for o in gc.get_objects())
-len(ipywidgets.widgets.widget._instances), figures, sum(t.name == "dplab-painter" for t in threading.enumerate())
+figures = sum(type(o).__name__ == "Chart" and not isinstance(o, type) for o in gc.get_objects())
+len(ipywidgets.widgets.widget._instances), figures, sum(t.name == "dplab-renderer" for t in threading.enumerate())
 """
     counts = []
     for _ in range(10):

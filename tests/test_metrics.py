@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.properties import quick
-from support.timelines import by_hand
+from support.timelines import by_hand, cluster
 
 from dplab.core.metrics import Intervals, union
 from dplab.core.stamps import Stamps, to_rank_step
@@ -51,3 +51,19 @@ def test_gloo_starts_a_collective_when_one_of_its_two_threads_is_free():
     stamps = Stamps(0, [("backward", 0.0), ("report", 13.0)], launched, [], None, 0, 1, 0, False, 0, 0, at_once=2)
     spans = to_rank_step(0, stamps, 0.0).spans
     assert [span.start_ms / 1e3 for span in spans if span.kind == "all_reduce"] == [0, 1, 4, 6]
+
+
+def test_where_the_step_goes_and_who_is_late():
+    early = [("data", 0, 10), ("backward", 10, 100), ("all_reduce", 80, 180), ("optimizer", 180, 190)]
+    late = [("data", 0, 10), ("backward", 10, 140), ("all_reduce", 140, 180), ("optimizer", 180, 190)]
+    run = by_hand(early, late)
+    expected = {"compute": 120, "exposed transfer": 40, "peer wait": 20, "data": 10, "other": 10, "stalls": 0}
+    assert run.breakdown() == pytest.approx(expected)
+    assert run.lateness_ms.tolist() == [[0, 40]]
+
+
+def test_stalls_come_on_top_of_the_median_step():
+    run = cluster(2, 20, lambda rank, step: 1000 * (step == 9))
+    parts = run.breakdown()
+    assert parts.pop("stalls") == pytest.approx(50, abs=0.2)
+    assert sum(parts.values()) == pytest.approx(run.summary()["step_ms"])

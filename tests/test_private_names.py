@@ -1,6 +1,4 @@
-"""Private names of torch, Plotly and IPython that dplab relies on. A failure here says which one has changed."""
-
-import threading
+"""Private names of torch and IPython that dplab relies on. A failure here says which one has changed."""
 
 import plotly.graph_objects as go
 import pytest
@@ -13,7 +11,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dplab.view.board.live_figure import LiveFigure
 from dplab.worker import torch_private
 from dplab.worker.strategies.ddp import TAKES_CAP_LISTS
 
@@ -76,63 +73,3 @@ def test_a_ddps_own_settings_can_be_read(lab1):
     assert {name: value for name, value in plain.items() if value} == {"forward_sync_buffers": True}
     assert {name: value for name, value in changed.items() if value} == {"gradient_dtype": "fp16", **caps}
     assert (ignored, final) == ({"0.bias"}, False)
-
-
-class Page:
-    """The messages between a LiveFigure and Plotly's code in the browser."""
-
-    def __init__(self):
-        self.figure = LiveFigure({"data": [{"type": "bar"}]}, lambda: None)
-        self._sent = []
-        self.figure._send = lambda message, buffers=None: self._sent.append(message)
-
-    def frame(self):
-        self.figure.show_frame([{"x": [1, 2]}], {"xaxis.range": [0, 200]})
-
-    def received(self, trait):
-        sent, self._sent[:] = self._sent[:], []
-        return [message["state"][trait] for message in sent if message["state"].get(trait)]
-
-
-def test_plotlys_browser_code_uses_the_names_that_we_expect():
-    names = ("_js2py_traceDeltas", "trace_edit_id", "_js2py_pointsCallback", "event_type", "trace_indexes",
-             "point_indexes", "_py2js_update", "_widget_data", "_widget_layout")  # fmt: skip
-    code = Page().figure._esm
-    assert [name for name in names if name not in code] == []
-
-
-def test_a_frame_leaves_the_users_zoom_alone():
-    page = Page()
-    page.frame()
-    (first,) = page.received("_py2js_update")
-    assert (first["style_data"], first["layout_data"]) == ({"x": [[1, 2]]}, {"xaxis.range": [0, 200]})
-    zoom = {"relayout_data": {"xaxis.range[0]": 50, "xaxis.range[1]": 80}, "source_view_id": "view"}
-    page.figure.set_state({"_js2py_relayout": zoom})
-    page.frame()
-    assert [update["layout_data"] for update in page.received("_py2js_update")] == [{}]
-
-
-def test_no_frame_is_lost_while_the_kernel_handles_a_message():
-    page = Page()
-    painter = threading.Thread(target=page.frame)
-
-    def paint_meanwhile(proposal):
-        painter.start()
-        painter.join(0.1)
-        return proposal["value"]
-
-    page.figure._register_validator(lambda _, proposal: paint_meanwhile(proposal), ["_view_count"])
-    page.figure.set_state({"_view_count": 1})
-    painter.join()
-    assert len(page.received("_py2js_update")) == 1
-
-
-def test_each_view_is_fitted_and_a_reload_gets_the_latest_frame():
-    page = Page()
-    page.figure._repr_mimebundle_()
-    page.frame()
-    for views in (1, 2):
-        page.figure.set_state({"_view_count": views})
-        page.figure.set_state({"_js2py_traceDeltas": {"trace_deltas": [{}], "trace_edit_id": 1}})
-        assert len(page.received("_py2js_relayout")) == 1
-    assert page.figure.get_state("_widget_data")["_widget_data"][0]["x"] == [1, 2]

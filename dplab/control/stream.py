@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from dplab.control import tuner
@@ -165,7 +165,7 @@ class Stream:
     def _take_turn(self, request: Request) -> None:
         crew = self.lab.crew
         crew.resize(request.world_size)
-        with crew.turn(self._print, progress=False) as turn:
+        with crew.turn(partial(self._print, request), progress=False) as turn:
             with self.changed:
                 if not self.running or request != self.request:
                     return
@@ -211,6 +211,8 @@ class Stream:
                 self._switch_to(replace(request, settings=tuning.best.settings))
                 self.on_request(self.request, "")
 
-    def _print(self, line: str) -> None:
-        self.log.append(line)
+    def _print(self, request: Request, line: str) -> None:
+        with self.changed:
+            if request.context == self.request.context:
+                self.log.append(line)
         self.on_change()

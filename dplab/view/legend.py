@@ -46,7 +46,7 @@ KINDS = {
     "peer wait": Kind(
         style.YELLOW, "black", "This rank has joined a collective, and a slower one has not.", _DARK, _DOTS
     ),
-    "other transfer": Kind("#F5D9A0", "black", "Sending what is no gradient: weights, buffers or statistics.", _DARK),
+    "other transfer": Kind("#EFCB85", "black", "Sending what is no gradient: weights, buffers or statistics.", _DARK),
     "transfer": Kind(
         style.ORANGE, "black", "Averaging a bucket of gradients over the ranks. It has the bucket's number.", _DARK
     ),

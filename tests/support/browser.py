@@ -46,13 +46,17 @@ def chromium(width=1366, height=768):
 
 
 @contextlib.contextmanager
-def jupyterlab(folder, theme="JupyterLab Light", command=(sys.executable, "-m", "jupyterlab")):
-    """Yields the server's address and token."""
+def jupyterlab(folder, theme="JupyterLab Light", command=(sys.executable, "-m", "jupyterlab"), disabled=()):
+    """Yields the server's address and token. `disabled` names extensions."""
     with tempfile.TemporaryDirectory() as home:
         for name, settings in (_SETTINGS | {"@jupyterlab/apputils-extension/themes": {"theme": theme}}).items():
             file = Path(home, "settings", f"{name}.jupyterlab-settings")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(settings))
+        Path(home, "labconfig").mkdir()
+        Path(home, "labconfig", "page_config.json").write_text(
+            json.dumps({"disabledExtensions": dict.fromkeys(disabled, True)})
+        )
         token = secrets.token_hex(16)
         places = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
         environment = os.environ | dict.fromkeys(places, home)
@@ -83,7 +87,8 @@ def slow_connection(server, round_trip_s):
 
     async def connect(reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
-        await asyncio.gather(relay(reader, far_writer), relay(far_reader, writer))
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.gather(relay(reader, far_writer), relay(far_reader, writer))
 
     async def close():
         listener.close()
@@ -146,11 +151,9 @@ class Notebook:
 
 
 class Board:
-    """The first dashboard on the page."""
-
-    def __init__(self, page):
+    def __init__(self, page, number=0):
         self.page = page
-        self.root = page.locator(".dplab").first
+        self.root = page.locator(".dplab").nth(number)
         self.chart, self.trends = self.root.locator(".dplab-gantt"), self.root.locator(".dplab-trends")
         self.status = self.root.locator(".dplab-status")
 
@@ -159,12 +162,8 @@ class Board:
 
     def wait_for(self, *words):
         """Until the chart's heading holds all `words`."""
-        self.page.wait_for_function(
-            """words => { const text = document.querySelector('.dplab-gantt .annotation-text')?.textContent;
-                          return text && words.every(word => text.includes(word)) }""",
-            arg=list(words),
-            polling=50,
-        )
+        pattern = re.compile("".join(f"(?=.*{re.escape(word)})" for word in words))
+        expect(self.chart.locator(".annotation-text").first).to_contain_text(pattern, timeout=90_000)
 
     def step(self):
         self.wait_for("step ")

@@ -39,6 +39,7 @@ def _choose(widget: w.Dropdown | w.Checkbox, value: Any, suffix: str = "") -> No
         return
     if value not in [option for _, option in widget.options]:
         widget.options = [*widget.options, (f"{value}{suffix}", value)]
+    widget.value = value  # a new value of None would clear the index, so that comes second
     widget.index = [option for _, option in widget.options].index(value)
 
 

@@ -147,7 +147,7 @@ class SavedFeed(Feed):
         self.run, self.request = run, Request("recording", 1, Settings())
         if run:
             self._show(run)
-            self.status = "A saved run: other settings can only be predicted."
+            self.status = "A predicted run." if run.facts.origin == "predicted" else "A finished run."
 
     def _show(self, run: Timeline) -> None:
         self.run, self.revision = run, object()

@@ -246,6 +246,8 @@ class Renderer:
         status, running = self._feed.status, self._feed.running
         if self.opened and not stream:
             status, running = f"Holding step {self.opened.step}. Press Resume to go back.", False
+        elif self._forecasts and not stream:
+            status += " The controls show predictions."
         why_frozen = "" if stream else self._unpredictable
         found = view and view.measured and not view.opened and self._finding[0] == (view.request, view.job)
         written: dict[str, Any] = {

@@ -48,7 +48,7 @@ def _where_it_goes(run: Timeline) -> str:
     total = sum(parts.values())
     shown = {name: ms for name, ms in parts.items() if ms >= _LEAST_PART * total}
     bar = "".join(
-        f'<div title="{name}: {ms / total:.0%}" style="flex:{1000 * ms / total:.0f};background:{_PARTS[name][0]}"></div>'
+        f'<div title="{name}: {ms / total:.0%}" style="width:{ms / total:.2%};background:{_PARTS[name][0]}"></div>'
         for name, ms in shown.items()
     )
     words = "".join(

@@ -126,8 +126,12 @@ export function mount(el, host, signal) {
   }
 
   for (const div of [gantt, trends]) div.addEventListener("pointerdown", () => (pressed = div), true);
-  for (const name of ["pointerup", "pointercancel"])
-    window.addEventListener(name, () => pressed && setTimeout(() => ([pressed, heldUntil] = [null, 0], refresh()), 30), { capture: true, signal });
+  const release = () => {
+    if (!pressed) return;
+    [pressed, heldUntil] = [null, 0];
+    later(30); // once Plotly has taken the click
+  };
+  for (const name of ["pointerup", "pointercancel"]) window.addEventListener(name, release, { capture: true, signal });
   trends.addEventListener("pointermove", () => (heldUntil = performance.now() + HOLD_MS));
   parts.message.addEventListener("click", ({ target }) => {
     if (!target.matches("button")) return;
@@ -152,15 +156,19 @@ async function importPlotly(library) {
 // anywidget drops a model's messages for good if its module takes 2 s to start, as it may on a busy machine.
 // So this model's state never changes, and everything else comes through plain ipywidgets models.
 async function render({ model, el, signal }) {
-  const manager = model.widget_manager, startedOn = manager.kernel?.id;
+  const manager = model.widget_manager, kernel = manager.kernel; // only JupyterLab's manager has a kernel
   const [channel, slider, library] = await Promise.all(model.get("model_ids").map((id) => manager.get_model(id)));
+  // ipywidgets does not notice a restart that another page has asked for.
+  const onMessage = (_, { header, content }) => {
+    if (header.msg_type === "shutdown_reply" || content.execution_state === "starting") channel.comm_live = false;
+  };
+  kernel?.iopubMessage.connect(onMessage);
   const view = mount(el, {
     plotly: () => ((window.dplabPlotly ??= {})[library.get("version")] ??= importPlotly(library)),
     notch: () => Math.floor(Math.log10(slider.get("value")) / slider.get("step") + 0.5),
     send: (message) => channel.send(message, {}),
     problem() {
-      const kernel = manager.kernel; // only JupyterLab's manager has one
-      if (!channel.comm_live || kernel?.id !== startedOn || kernel?.status === "dead")
+      if (!channel.comm_live || kernel?.isDisposed || kernel?.status === "dead")
         return "The kernel has gone, and this is the last that it drew. Rerun this cell.";
       return kernel && kernel.connectionStatus !== "connected" ? "No connection to the kernel: this may be out of date." : null;
     },
@@ -172,7 +180,11 @@ async function render({ model, el, signal }) {
   }
   slider.on("change:value", view.refresh, view);
   const watch = setInterval(view.refresh, 1000);
-  signal.addEventListener("abort", () => (clearInterval(watch), [channel, slider].forEach((own) => own.off(null, null, view))));
+  signal.addEventListener("abort", () => {
+    clearInterval(watch);
+    kernel?.iopubMessage.disconnect(onMessage);
+    for (const own of [channel, slider]) own.off(null, null, view);
+  });
   if (channel.comm_live) channel.send({ shown: true }, {});
 }
 
