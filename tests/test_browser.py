@@ -159,7 +159,7 @@ def test_scrolling_a_second_view_a_refusal_and_a_restart(page, served, request):
 
     page.evaluate(
         """() => { const kernels = window.jupyterapp.serviceManager.kernels;
-                   for (const model of kernels.running()) kernels.connectTo({model}).restart() }"""
+                   return Promise.all([...kernels.running()].map(model => kernels.connectTo({model}).restart())) }"""
     )
     expect(board.status).to_contain_text("Rerun this cell")
     expect(board.status).not_to_contain_text("Running")
