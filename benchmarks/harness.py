@@ -17,8 +17,8 @@ from support import bare
 
 import dplab
 from dplab import workloads
-from dplab.core.significance import paired_gain
-from dplab.core.units import format_ms
+from dplab.timeline.significance import paired_gain
+from dplab.units import format_ms
 
 WARMUP = {"cpu": 2, "cuda": 11}  # on a GPU, DDP's logger synchronises in the first ten steps
 

@@ -14,7 +14,7 @@ from support.timelines import one_rank
 
 import dplab
 from benchmarks.harness import Row, compared, interleaved, timed
-from dplab.core import runfile
+from dplab.io import runfile
 
 _MEASURE = """
 import json, logging, re, resource, sys, time
@@ -27,7 +27,7 @@ ms, children = (time.perf_counter() - start) * 1e3, resource.getrusage(resource.
 print(json.dumps([ms, max(peak(), children) - before]))
 """
 OURS = _MEASURE.format(
-    imports="import dplab.importers.traces.assembly, pandas; dplab.load", job="dplab.load(sys.argv[1]).summary()"
+    imports="import dplab.io.traces.assembly, pandas; dplab.load", job="dplab.load(sys.argv[1]).summary()"
 )
 HTA = _MEASURE.format(
     imports="from hta.trace_analysis import TraceAnalysis",

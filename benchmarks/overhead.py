@@ -11,8 +11,8 @@ import torch
 import dplab
 from benchmarks import inputs
 from benchmarks.harness import WARMUP, bare_step_ms, compared, interleaved, timed, timing_lab, versus
-from dplab.core.units import plural
-from dplab.worker.probe import GRADIENT_SAMPLING
+from dplab.tracing.tracer import GRADIENT_SAMPLING
+from dplab.units import plural
 
 ROUNDS = {"cpu": 16, "cuda": 4}  # a GPU's steps vary far less
 LEAST_ARM_MS = 250

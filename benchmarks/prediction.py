@@ -9,8 +9,8 @@ from support.timelines import one_rank
 
 import dplab
 from benchmarks.harness import Row, can_shape, compared, interleaved, on_shaped_link, timed
-from dplab.core.link import Contention
-from dplab.simulate.simulator import Predictor
+from dplab.costs.link import Contention
+from dplab.simulation.simulator import Predictor
 
 WORKLOADS = ("mlp", "resnet18", "gpt")
 CAPS = (0.3, 2, 6, 12, 40)

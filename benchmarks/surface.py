@@ -14,7 +14,7 @@ from support import hosts
 import dplab
 from benchmarks import inputs
 from benchmarks.harness import Row, bare_step_ms, compared, timed, versus
-from dplab.view.gantt import static_figure
+from dplab.view.charts.gantt import static_figure
 
 
 def python(*arguments):

@@ -10,7 +10,7 @@ from support import models
 
 import dplab
 from benchmarks.harness import Row, bare_step_ms, can_shape, compared, interleaved, on_shaped_link
-from dplab.core import buckets
+from dplab.costs import buckets
 
 GBPS = 1.5  # where gpt-tiny's all-reduces take about as long as its backward
 SWEEP_STEPS = 18  # as many as the tuner gives each of its arms

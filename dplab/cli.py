@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import dplab
-from dplab.core.atomic import check_writable
+from dplab.io.atomic import check_writable
 
 if TYPE_CHECKING:
-    from dplab.core.workload import Workload
+    from dplab.config.workload import Workload
 
 app = typer.Typer(
     help="See, predict and tune data-parallel training.",
@@ -129,7 +129,7 @@ def run(
         settings = _settings(context.args)
         checked, chosen = dplab.Settings().changed(**settings), _workload(workload, out)
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            from dplab.worker.launched import run_as_rank
+            from dplab.runtime.worker.launched import run_as_rank
 
             if world_size:
                 raise ValueError(
@@ -190,7 +190,7 @@ def compare(
     threshold: Annotated[float, typer.Option(min=0, help="The slowdown that is tolerated, in percent.")] = 5,
 ) -> None:
     """Exit with 1 if AFTER's steps are slower than BEFORE's by more than both the threshold and the noise."""
-    from dplab.core.significance import CONFIDENCE, unpaired_gain
+    from dplab.timeline.significance import CONFIDENCE, unpaired_gain
 
     with _plain_errors():
         runs = dplab.load(before), dplab.load(after)

@@ -11,7 +11,7 @@ from support.processes import eventually
 
 import dplab
 from dplab import workloads
-from dplab.core.strategies import STRATEGIES
+from dplab.config.strategies import STRATEGIES
 
 pytestmark = pytest.mark.gpu
 
@@ -34,7 +34,7 @@ def gpu_lab(request):
 
 
 def needs_own_gpu(lab):
-    if lab.crew.hardware.shared_gpu or lab.backend != "nccl":
+    if lab.supervisor.hardware.shared_gpu or lab.backend != "nccl":
         pytest.skip("needs NCCL and a GPU for each rank")
 
 
@@ -96,7 +96,7 @@ def test_spans_against_the_profilers_kernels(gpu_lab):
     gpu_lab.call(start)
     spans = gpu_lab.run("gpt2", steps=3, bucket_cap_mb=100).spans.query("rank == 0 and kind == 'all_reduce'")
     kernels = gpu_lab.call(all_reduce_kernels_ms)[0][-len(spans) :]
-    # A span also holds the kernel's wait for free multiprocessors, which the profiler leaves out.
+    # A span also holds the kernel's wait for free SMs, which the profiler leaves out.
     ours = list(spans["end_ms"] - spans["start_ms"])
     assert all(span >= kernel * 0.999 - 0.02 for span, kernel in zip(ours, kernels, strict=True))
     assert sum(ours) == pytest.approx(sum(kernels), rel=0.1, abs=0.3 * len(ours))

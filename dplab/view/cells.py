@@ -6,8 +6,8 @@ from typing import Any
 import plotly.io
 from IPython.display import HTML, display
 
-from dplab.core.comparison import Comparison
-from dplab.view.gantt import static_figure
+from dplab.timeline.comparison import Comparison
+from dplab.view.charts.gantt import static_figure
 from dplab.view.tables import table
 
 

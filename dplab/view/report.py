@@ -7,13 +7,13 @@ from os import PathLike
 
 from plotly.offline import get_plotlyjs
 
-from dplab.analysis.diagnosis import diagnose
-from dplab.core.atomic import write_atomically
-from dplab.core.timeline import Timeline
-from dplab.core.units import format_number, plural
+from dplab.diagnosis.diagnosis import diagnose
+from dplab.io.atomic import write_atomically
+from dplab.timeline.timeline import Timeline
+from dplab.units import format_number, plural
+from dplab.view.charts.gantt import Panel, length_ms
 from dplab.view.dashboard import frames, texts, trends
 from dplab.view.dashboard.forecasts import AXIS_HEADROOM, Forecasts, notch_of, step_alone_ms
-from dplab.view.gantt import Panel, length_ms
 from dplab.view.tables import bucket_details, table
 
 _PAGE_STYLE = """

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from IPython.display import Code
 
-from dplab.core import checks
+from dplab import checks
 
-_STRATEGIES = Path(__file__).parents[1] / "worker" / "strategies"
+_STRATEGIES = Path(__file__).parents[1] / "training" / "strategies"
 
 
 def source(name: str) -> Code:

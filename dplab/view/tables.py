@@ -4,9 +4,9 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from dplab.core.timeline import Timeline
-from dplab.core.units import format_bytes, plural
-from dplab.view.layers import numbered
+from dplab.timeline.timeline import Timeline
+from dplab.units import format_bytes, plural
+from dplab.view.charts.layers import numbered
 
 _UNIT = re.compile(r"(?<=\d) (?=ms|[KMG]iB)")  # stays with its number
 

@@ -2,10 +2,10 @@
 
 import importlib
 
-from dplab.core import checks
-from dplab.core.workload import Workload
+from dplab import checks
+from dplab.config.workload import Workload
 
-# Each name's module, imported on a rank only: the kernel can list the names without torch.
+# Each name's module, imported on a rank only: the controller can list the names without torch.
 _MODULES = {
     "gpt": "gpt",
     "gpt-tiny": "gpt",

@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from dplab.core.workload import Workload
+from dplab.config.workload import Workload
 from dplab.workloads import synthetic
 
 _TRAINING_SAMPLES = 1024  # a power of two, so that every batch is full

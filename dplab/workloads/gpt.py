@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from dplab.core.workload import Workload
+from dplab.config.workload import Workload
 from dplab.workloads import synthetic
 
 

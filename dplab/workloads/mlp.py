@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from dplab.core.workload import Workload
+from dplab.config.workload import Workload
 from dplab.workloads import synthetic
 
 _LAYERS = 12

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from dplab.core.workload import Workload
+from dplab.config.workload import Workload
 from dplab.workloads import synthetic
 
 _CLASSES = 1000

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 import torch
 from torch.utils.data import TensorDataset
 
-from dplab.core.workload import Workload
+from dplab.config.workload import Workload
 from dplab.workloads import synthetic
 from dplab.workloads.gpt import GPT, Size
 

@@ -3,8 +3,8 @@
 import random
 
 import dplab
-from dplab.core.facts import Facts, Hardware, Parameter
-from dplab.core.tables import COLLECTIVES, RankStep, Span, Tables
+from dplab.timeline.metadata import Hardware, Parameter, RunMetadata
+from dplab.timeline.tables import COLLECTIVES, RankStep, Span, Tables
 
 
 def by_hand(*ranks, length=200.0):
@@ -14,14 +14,14 @@ def by_hand(*ranks, length=200.0):
         order = iter(range(len(rows)))
         spans = [Span(kind, kind, a, b, order=next(order) if kind in COLLECTIVES else -1) for kind, a, b in rows]
         steps.append(RankStep(rank, 0, 0.0, length, spans))
-    facts = Facts(workload="by hand", hardware=Hardware(len(ranks), "cpu", "gloo"), settings=dplab.Settings())
+    facts = RunMetadata(workload="by hand", hardware=Hardware(len(ranks), "cpu", "gloo"), settings=dplab.Settings())
     return dplab.Timeline(facts, Tables.of(steps))
 
 
 def one_rank(sizes, backward_ms=100.0, forward_ms=50.0, optimizer_ms=10.0):
     """A run in which gradients of these bytes arrive evenly, last first, into one bucket."""
     count, end = len(sizes), forward_ms + backward_ms
-    facts = Facts(
+    facts = RunMetadata(
         workload="by hand",
         hardware=Hardware(1, "cuda", "nccl"),
         settings=dplab.Settings(bucket_cap_mb=2**20),
@@ -52,5 +52,5 @@ def cluster(ranks, steps, late_ms):
             ]
             rows.append(RankStep(rank, step, now, end, spans, samples=8))
         now = end
-    facts = Facts(workload="cluster", hardware=Hardware(ranks, "cuda", "nccl", "H100"), settings=dplab.Settings())
+    facts = RunMetadata(workload="cluster", hardware=Hardware(ranks, "cuda", "nccl", "H100"), settings=dplab.Settings())
     return dplab.Timeline(facts, Tables.of(rows))

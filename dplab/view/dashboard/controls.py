@@ -9,13 +9,13 @@ from typing import Any
 
 import ipywidgets as w
 
-from dplab.control.stream import Request
-from dplab.core.link import Link
-from dplab.core.presets import PRESETS
-from dplab.core.settings import DEFAULT_CAPS_MB
-from dplab.core.strategies import STRATEGIES
-from dplab.simulate.planner import SMALLEST_CAP_MB
-from dplab.simulate.simulator import MODELLED
+from dplab.config.settings import DEFAULT_CAPS_MB
+from dplab.config.strategies import STRATEGIES
+from dplab.costs.link import Link
+from dplab.costs.presets import PRESETS
+from dplab.runtime.controller.background import Request
+from dplab.search.bucket_search import SMALLEST_CAP_MB
+from dplab.simulation.simulator import MODELLED
 from dplab.view.dashboard.forecasts import NOTCH, notch_of, notches, round_cap
 
 _SLOW_LINKS = tuple(Link(gbps=gbps, latency_us=50) for gbps in (5, 2.5, 1.5, 0.5))
@@ -127,9 +127,7 @@ class Controls:
             disable(self.ranks, self._frozen)
             for name, widget in self.inputs.items():
                 _choose(widget, getattr(settings, name), self._emulated * (name == "link"))
-                disable(
-                    widget, self._frozen or f"{settings.strategy} has no {name}." * (name in settings.traits.lacking)
-                )
+                disable(widget, self._frozen or f"{settings.strategy} has no {name}." * (name in settings.spec.lacking))
             fixed = f"{settings.strategy} cuts its own buckets." * (not settings.can_change_buckets)
             for widget in (slider, self.default):
                 disable(widget, self._frozen or self._slider_frozen or fixed)
@@ -164,7 +162,7 @@ class Controls:
                 self.show(self.request, str(error))
             else:
                 old = self.request.settings
-                self._set_aside |= {name: getattr(old, name) for name in old.traits.own_settings}
+                self._set_aside |= {name: getattr(old, name) for name in old.spec.own_settings}
                 if dragging:  # moving the handle from here would pull it from under the pointer
                     self.request, self.refusal, self._placed, self._muted = request, "", None, True
                     self.default.value = self._muted = False
@@ -184,7 +182,7 @@ class Controls:
         return self._with(bucket_cap_mb=None if default else round_cap(self.slider.value))
 
     def _model(self, name: str) -> Request:
-        return replace(self.request, workload=name, parcel=self._workloads[name])
+        return replace(self.request, workload=name, pickled=self._workloads[name])
 
     def _ranks(self, count: int) -> Request:
         return replace(self.request, world_size=count)
@@ -194,5 +192,5 @@ class Controls:
             return self._with(**{name: value})
         old = self.request.settings
         new = old.under(value)
-        regained = (old.traits.lacking - new.traits.lacking) & self._set_aside.keys()
+        regained = (old.spec.lacking - new.spec.lacking) & self._set_aside.keys()
         return replace(self.request, settings=new.changed(**{own: self._set_aside[own] for own in regained}))

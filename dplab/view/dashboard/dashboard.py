@@ -8,19 +8,18 @@ from typing import Any
 import ipywidgets as w
 import plotly.graph_objects as go
 
-from dplab import workloads
-from dplab.control import tuner
-from dplab.control.lab import Lab
-from dplab.control.parcels import pack_workload
-from dplab.control.stream import WINDOW, Request, Stream
-from dplab.core import checks
-from dplab.core.link import Link
-from dplab.core.settings import Settings
-from dplab.core.timeline import Timeline
-from dplab.core.workload import Workload
-from dplab.importers.loading import load
-from dplab.importers.recording import sessions
-from dplab.simulate.scaling import WORLD_SIZES
+from dplab import checks, workloads
+from dplab.config.settings import Settings
+from dplab.config.workload import Workload
+from dplab.costs.link import Link
+from dplab.io.loading import load
+from dplab.io.recording import sessions
+from dplab.runtime.controller.background import WINDOW, BackgroundRunner, Request
+from dplab.runtime.controller.lab import Lab
+from dplab.runtime.controller.pickling import pack_workload
+from dplab.search import tuner
+from dplab.simulation.scaling import WORLD_SIZES
+from dplab.timeline.timeline import Timeline
 from dplab.view import notebook
 from dplab.view.dashboard.controls import Controls, disable, row
 from dplab.view.dashboard.feeds import Feed, FolderFeed, LiveFeed, SavedFeed
@@ -42,7 +41,7 @@ _OPEN: list["Dashboard"] = []
 class Dashboard(w.VBox):
     """See `dplab.dashboard`."""
 
-    def __init__(self, feed: Feed, controls: Controls, stream: Stream | None) -> None:
+    def __init__(self, feed: Feed, controls: Controls, stream: BackgroundRunner | None) -> None:
         self.feed, self.controls, self.stream, self.slider = feed, controls, stream, controls.slider
         self.channel = Channel(self._on_message)
         self.renderer = renderer = Renderer(feed, controls, stream, self.channel)
@@ -158,7 +157,7 @@ class Dashboard(w.VBox):
             _close_with_parts(widget)
         super().close()
 
-    def _live(self) -> Stream:
+    def _live(self) -> BackgroundRunner:
         if not self.stream:
             raise ValueError("This dashboard shows a saved run and has no workers; pass a Lab to dplab.dashboard.")
         return self.stream
@@ -249,16 +248,16 @@ def dashboard(
         return Dashboard(feed, Controls(feed.request, {}, WORLD_SIZES, live=False), None)
     if not isinstance(source, Lab):
         raise TypeError(f"dashboard got a {type(source).__name__} first; pass a Lab, a Timeline or a folder.")
-    source.crew.check_open()
+    source.supervisor.check_open()
     if fixed := settings.keys() & {"steps", "warmup"}:
         raise ValueError(f"A dashboard runs until it is paused; leave {min(fixed)} out, or use lab.run.")
     workload = workloads.DEFAULT if workload is None else workload
-    hardware = source.crew.hardware
+    hardware = source.supervisor.hardware
     if isinstance(workload, str) and (hardware.device == "cpu" or hardware.shared_gpu):
         settings.setdefault("link", _TEACHING_LINKS[hardware.device])
-    chosen, parcel = Settings().changed(**settings), pack_workload(workload)
+    chosen, pickled = Settings().changed(**settings), pack_workload(workload)
     name = workload if isinstance(workload, str) else f"{workload.name or 'workload'} (yours)"
-    request = Request(name, source.world_size, chosen, parcel)
-    stream = Stream(source, request, checks.amount("pause_after_s", pause_after_s, "seconds"))
-    choices = {name: parcel} | {built_in: built_in for built_in in workloads.NAMES}
+    request = Request(name, source.world_size, chosen, pickled)
+    stream = BackgroundRunner(source, request, checks.amount("pause_after_s", pause_after_s, "seconds"))
+    choices = {name: pickled} | {built_in: built_in for built_in in workloads.NAMES}
     return Dashboard(LiveFeed(stream), Controls(request, choices, range(1, 9), live=True), stream)

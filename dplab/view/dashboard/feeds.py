@@ -9,13 +9,13 @@ from typing import Protocol
 
 import numpy as np
 
-from dplab.control.stream import RECENT_STEPS, WINDOW, Entry, Request, Stream
-from dplab.core.metrics import Floats
-from dplab.core.settings import Settings
-from dplab.core.timeline import Timeline
-from dplab.importers.recording import Recording
+from dplab.config.settings import Settings
+from dplab.io.recording import Recording
+from dplab.runtime.controller.background import RECENT_STEPS, WINDOW, BackgroundRunner, Entry, Request
+from dplab.timeline.metrics import Floats
+from dplab.timeline.timeline import Timeline
+from dplab.view.charts.gantt import Panel
 from dplab.view.dashboard.trends import History
-from dplab.view.gantt import Panel
 
 _POLL_S = 1.0
 _SILENT_S = 10.0
@@ -55,7 +55,7 @@ class Feed(Protocol):
 
 
 class LiveFeed(Feed):
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: BackgroundRunner) -> None:
         self._stream = stream
         self._lateness: dict[int, Floats] = {}
         self._medians: OrderedDict[Request, float] = OrderedDict()
@@ -132,7 +132,7 @@ class LiveFeed(Feed):
 
 
 def _timeline(entries: list[Entry]) -> Timeline:
-    run = entries[0].collector.timeline([entry.stamps for entry in entries])
+    run = entries[0].collector.timeline([entry.record for entry in entries])
     assert run
     return run
 

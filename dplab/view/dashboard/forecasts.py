@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from dplab.core.settings import Settings
-from dplab.core.timeline import Timeline
-from dplab.core.units import MIB
-from dplab.simulate.planner import cap_range
-from dplab.simulate.simulator import Predictor
+from dplab.config.settings import Settings
+from dplab.search.bucket_search import cap_range
+from dplab.simulation.simulator import Predictor
+from dplab.timeline.timeline import Timeline
+from dplab.units import MIB
+from dplab.view.charts.gantt import Panel
 from dplab.view.dashboard import frames
-from dplab.view.gantt import Panel
 
 NOTCH = 0.05  # from one position of the slider to the next, in powers of ten
 AXIS_HEADROOM = 1.08

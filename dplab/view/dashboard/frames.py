@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from dplab.view import gantt
+from dplab.view.charts import gantt
+from dplab.view.charts.gantt import Panel
 from dplab.view.dashboard import texts
-from dplab.view.gantt import Panel
 
 SCRIPT, STYLE = (Path(__file__).with_name(name).read_text("utf-8") for name in ("widget.js", "widget.css"))
 Content = dict[str, Any]

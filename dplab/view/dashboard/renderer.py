@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dplab.analysis.diagnosis import diagnose
-from dplab.control.stream import Request, Stream
-from dplab.core.units import format_ms
-from dplab.view import gantt
+from dplab.diagnosis.diagnosis import diagnose
+from dplab.runtime.controller.background import BackgroundRunner, Request
+from dplab.units import format_ms
+from dplab.view.charts import gantt
+from dplab.view.charts.gantt import Panel
 from dplab.view.dashboard import frames, texts, trends
 from dplab.view.dashboard.controls import Controls
 from dplab.view.dashboard.feeds import Feed, SavedFeed
 from dplab.view.dashboard.forecasts import AXIS_HEADROOM, Forecasts, notch_of, step_alone_ms
 from dplab.view.dashboard.widget import Channel
-from dplab.view.gantt import Panel
 from dplab.view.tables import bucket_details
 
 # Ranks on a CPU share its cores with the kernel, and often with the browser: most steps should meet no frame.
@@ -43,7 +43,7 @@ class Renderer:
     A thread, and not the kernel's event loop, because that stands still while a cell runs.
     """
 
-    def __init__(self, feed: Feed, controls: Controls, stream: Stream | None, channel: Channel) -> None:
+    def __init__(self, feed: Feed, controls: Controls, stream: BackgroundRunner | None, channel: Channel) -> None:
         self._feed, self._controls, self._stream, self._channel = feed, controls, stream, channel
         self.shown: Panel | None = None
         self.content: frames.Content | None = None

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable
 from html import escape
 
-from dplab.control.tuning import Tuning
-from dplab.core.facts import Facts
-from dplab.core.settings import Settings
-from dplab.core.timeline import Timeline
-from dplab.core.units import MIB, format_bytes, format_ms, format_number
-from dplab.view import style
-from dplab.view.gantt import Panel
-from dplab.view.legend import KINDS
+from dplab.config.settings import Settings
+from dplab.search.tuning import Tuning
+from dplab.timeline.metadata import RunMetadata
+from dplab.timeline.timeline import Timeline
+from dplab.units import MIB, format_bytes, format_ms, format_number
+from dplab.view.charts import style
+from dplab.view.charts.gantt import Panel
+from dplab.view.charts.legend import KINDS
 
 _STRIPES = f"repeating-linear-gradient(135deg, {style.VERMILION} 0 2px, #FBE3D5 2px 4px)"
 # The parts of `Timeline.breakdown`: each one's fill and meaning.
@@ -83,7 +83,7 @@ def tiles(run: Timeline, alone_ms: float | None, pinned: Timeline | None) -> str
     return f'<div class="dplab-tiles{" dplab-predicted" * predicted}">{"".join(shown)}</div>'
 
 
-def readout(settings: Settings, facts: Facts | None) -> str:
+def readout(settings: Settings, facts: RunMetadata | None) -> str:
     cap, whole_bytes = settings.bucket_cap_mb, facts.trained_bytes if facts else 0
     if facts and not facts.knows_each_gradient:
         return "not in the trace"

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dplab.core.metrics import Floats
-from dplab.core.timeline import Timeline
-from dplab.core.units import format_ms
-from dplab.view import style
+from dplab.timeline.metrics import Floats
+from dplab.timeline.timeline import Timeline
+from dplab.units import format_ms
+from dplab.view.charts import style
 
 _MOST_COLUMNS, _MOST_ROWS = 100, 24
 _CAP_TICKS = [digit * 10.0**power for power in range(-4, 6) for digit in (1, 3)]

@@ -1,1 +1,0 @@
-"""What a Timeline, or a model's size, says beyond its own numbers."""

@@ -1,0 +1,248 @@
+"""How a workload is trained."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from dplab import checks
+from dplab.config.strategies import ALIASES, DDP_OPTIONS, STRATEGIES, StrategySpec
+from dplab.costs.link import Link
+from dplab.costs.presets import as_link
+from dplab.units import format_number
+
+DEFAULT_CAPS_MB = (1, 25)
+POWERSGD_START = 2  # torch's hook sends whole gradients in at least this many steps
+_HALVES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
+_LARGEST_CAP_MB = 2**40  # torch keeps the cap in bytes, in an int64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    """How the ranks share the model and reduce its gradients."""
+
+    strategy: str = "ddp"
+    bucket_cap_mb: float | None = None
+    bucket_cap_mb_list: tuple[float, ...] | None = None
+    gradient_as_bucket_view: bool = False
+    find_unused_parameters: bool = False
+    static_graph: bool = False
+    forward_sync_buffers: bool = True
+    all_reduce: str = "backend"
+    blocks: tuple[str, ...] | None = None
+    sync_batch_norm: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """How values are computed and compressed."""
+
+    autocast: str | None = None
+    gradient_dtype: str | None = None
+    powersgd_rank: int | None = None
+    compile: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How samples make up an optimizer step."""
+
+    accumulate: int = 1
+    no_sync: bool = True
+    max_grad_norm: float | None = None
+    lr_scaling: str | None = None
+    lr_warmup_steps: int = 0
+    distributed_sampler: bool = True
+    set_epoch: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """How a run is measured."""
+
+    steps: int = 10
+    warmup: int | None = None
+    seed: int = 0
+    link: Link | None = None
+    timeout_s: float = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Batching, Precision, Parallelism, Measurement):
+    """The keyword arguments of `Lab.run`; docs/api.md describes each. Their names are part of the run file's format."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):
+                raise TypeError(f"{field.name}={value!r} is not a switch; pass True or False.")
+            if field.name in _CLEANERS and not (value is None and field.default is None):
+                object.__setattr__(self, field.name, _CLEANERS[field.name](field.name, value))
+        if self.bucket_cap_mb is not None and self.bucket_cap_mb_list is not None:
+            raise ValueError("bucket_cap_mb_list would override bucket_cap_mb; pass only one of them.")
+        self._check_against_strategy()
+        if self.static_graph and self.accumulate > 1 and self.no_sync:
+            raise ValueError(
+                f"torch's static_graph fails under no_sync, which accumulate={self.accumulate} uses; "
+                "pass static_graph=False, or no_sync=False to all-reduce after every micro-batch."
+            )
+
+    def _check_against_strategy(self) -> None:
+        for name in sorted(self.spec.lacking):
+            if (value := getattr(self, name)) != getattr(Settings, name):
+                takers = ", ".join(other for other, spec in STRATEGIES.items() if name in spec.own_settings)
+                raise ValueError(f"{self.strategy} cannot honour {name}={value!r}; leave it out, or use: {takers}.")
+        if self.autocast == "fp16" and not self.spec.sees_whole_gradients:  # else ranks differ on overflows
+            raise ValueError(f"{self.strategy} has no loss scaling here, which autocast='fp16' needs; use 'bf16'.")
+        if max(self.caps_mb) < self.smallest_cap_mb:
+            raise ValueError("torch.compile cannot cut its graph for a cap below 1 MiB; pass a larger one.")
+        if self.gradient_dtype and self.powersgd_rank:
+            raise ValueError("DDP takes one communication hook; pass gradient_dtype or powersgd_rank, not both.")
+        if self.powersgd_rank and (self.find_unused_parameters or self.static_graph):
+            raise ValueError(
+                "DDP's all-reduce of unused parameters would race with PowerSGD's; "
+                "leave out powersgd_rank, or find_unused_parameters and static_graph."
+            )
+        if self.sync_batch_norm and (self.powersgd_rank or self.all_reduce != "backend"):
+            raise ValueError(
+                "sync_batch_norm's collectives would race with those of PowerSGD, the ring or the tree; leave one out."
+            )
+
+    @property
+    def spec(self) -> StrategySpec:
+        return STRATEGIES[self.strategy]
+
+    def under(self, strategy: str) -> "Settings":
+        """For another strategy, without the settings that it does not have."""
+        lacking = Settings(strategy=strategy).spec.lacking
+        return replace(self, strategy=strategy, **{name: getattr(Settings, name) for name in lacking})
+
+    @property
+    def can_change_buckets(self) -> bool:
+        return "bucket_cap_mb" in self.spec.own_settings
+
+    @property
+    def gradients_in_buckets(self) -> bool:
+        return self.gradient_as_bucket_view or self.spec.gradients_in_buckets
+
+    @property
+    def caps_mb(self) -> tuple[float, ...]:
+        """For each bucket in turn; the last repeats."""
+        return self.bucket_cap_mb_list or (DEFAULT_CAPS_MB if self.bucket_cap_mb is None else (self.bucket_cap_mb,))
+
+    @property
+    def smallest_cap_mb(self) -> float:
+        return 1.0 if self.compile else 0.0
+
+    def changed(self, **changes: Any) -> "Settings":
+        """A copy with users' keyword arguments applied. Either way of sizing buckets replaces the other."""
+        names = [field.name for field in fields(self)]
+        for name in changes:
+            if name not in names:
+                raise TypeError(checks.unknown("setting", name, names))
+        if changes.keys() & {"bucket_cap_mb", "bucket_cap_mb_list"}:
+            changes = {"bucket_cap_mb": None, "bucket_cap_mb_list": None} | changes
+        return replace(self, **changes)
+
+    @property
+    def rebuilds_buckets(self) -> bool:
+        return self.spec.bucket_order == "ddp" and (self.static_graph or not self.find_unused_parameters)
+
+    @property
+    def settling_steps(self) -> int:
+        """The first steps, in which a strategy learns the order of the gradients and sends them differently."""
+        return 2 if self.static_graph or self.powersgd_rank else self.spec.settling_steps
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.settling_steps + 1 if self.warmup is None else self.warmup
+
+    @property
+    def grad_syncs_per_step(self) -> int:
+        return 1 if self.no_sync else self.accumulate
+
+    def ddp_kwargs(self) -> dict[str, Any]:
+        """The arguments of DistributedDataParallel that differ from its defaults."""
+        values = {
+            name: getattr(self, name) for name in sorted(DDP_OPTIONS) if getattr(self, name) != getattr(Settings, name)
+        }
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    def describe(self) -> str:
+        """The settings that shape a step, for a chart's label."""
+        if self.bucket_cap_mb_list:
+            shown = ", ".join(format_number(cap) for cap in self.bucket_cap_mb_list[:5])
+            caps = f"caps {shown}{', …' if len(self.bucket_cap_mb_list) > 5 else ''} MiB"
+        elif self.bucket_cap_mb is None:
+            caps = "default cap" * self.can_change_buckets
+        else:
+            caps = f"cap {format_number(self.bucket_cap_mb)} MiB"
+        extras = {
+            f"accumulate {self.accumulate}": self.accumulate > 1,
+            "without no_sync": self.accumulate > 1 and not self.no_sync,
+            f"{self.autocast} autocast": self.autocast,
+            f"{self.gradient_dtype} gradients": self.gradient_dtype,
+            f"PowerSGD rank {self.powersgd_rank}": self.powersgd_rank,
+            "compiled": self.compile,
+            f"{self.all_reduce} all-reduce": self.all_reduce != "backend",
+            "synchronised BatchNorm": self.sync_batch_norm,
+            "clipped": self.max_grad_norm,
+            "bucket views": self.gradient_as_bucket_view,
+            "find unused": self.find_unused_parameters,
+            "static graph": self.static_graph,
+            "no buffer sync": not self.forward_sync_buffers,
+        }
+        return ", ".join(filter(None, [self.strategy, caps, *(text for text, on in extras.items() if on)]))
+
+
+def _cap(name: str, value: object) -> float:
+    cap = checks.amount(name, value, "MiB", zero=True)
+    if cap > _LARGEST_CAP_MB:
+        raise ValueError(f"{name}={value!r} overflows torch's limit; pass at most {_LARGEST_CAP_MB:,} MiB.")
+    return cap
+
+
+def _caps(name: str, value: object) -> tuple[float, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise TypeError(f"{name}={value!r} is not a list; pass sizes in MiB, such as [1, 25].")
+    if not (caps := tuple(_cap(f"{name}[{index}]", cap) for index, cap in enumerate(value))):
+        raise ValueError(f"{name} is empty; pass sizes in MiB, such as [1, 25], or None.")
+    return caps
+
+
+def _half_precision(name: str, value: object) -> str:
+    return _HALVES[checks.one_of(name, str(value).removeprefix("torch."), _HALVES)]
+
+
+def _compiler(name: str, value: object) -> str | None:
+    if isinstance(value, bool):
+        return "inductor" if value else None
+    return checks.one_of(f"{name} backend", value, ("inductor", "aot_eager", "eager"))
+
+
+def _block_names(name: str, value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(block, str | type) for block in listed):
+        raise TypeError(f"{name}={value!r} names no blocks; pass classes, class names or paths, as in ['GPT2Block'].")
+    return tuple(block if isinstance(block, str) else block.__name__ for block in listed)
+
+
+_CLEANERS: dict[str, Any] = {
+    "steps": lambda name, value: checks.whole_number(name, value, least=1),
+    "warmup": lambda name, value: checks.whole_number(name, value, least=0),
+    "seed": lambda name, value: checks.whole_number(name, value, least=0),
+    "strategy": lambda name, value: ALIASES.get(checks.one_of(name, value, [*STRATEGIES, *ALIASES]), value),
+    "bucket_cap_mb": _cap,
+    "bucket_cap_mb_list": _caps,
+    "accumulate": lambda name, value: checks.whole_number(name, value, least=1),
+    "max_grad_norm": lambda name, value: checks.amount(name, value, "gradient-norm units"),
+    "autocast": _half_precision,
+    "gradient_dtype": _half_precision,
+    "powersgd_rank": lambda name, value: checks.whole_number(name, value, least=1),
+    "compile": _compiler,
+    "all_reduce": lambda name, value: checks.one_of(name, value, ("backend", "ring", "tree")),
+    "blocks": _block_names,
+    "lr_scaling": lambda name, value: None if value == "none" else checks.one_of(name, value, ("linear", "sqrt")),
+    "lr_warmup_steps": lambda name, value: checks.whole_number(name, value, least=0),
+    "link": lambda name, value: as_link(value),
+    "timeout_s": lambda name, value: checks.amount(name, value, "seconds"),
+}

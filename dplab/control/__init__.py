@@ -1,1 +1,0 @@
-"""The kernel's side: worker processes and the runs made on them."""

@@ -1,1 +1,0 @@
-"""What a run is and what its numbers mean. No torch, no UI."""

@@ -1,0 +1,1 @@
+"""What communication costs: links, and torch's rule for buckets. No torch."""

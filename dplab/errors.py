@@ -1,0 +1,27 @@
+"""What a failed rank raises in the controller."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dplab.timeline.timeline import Timeline
+
+
+class WorkerError(RuntimeError):
+    """A rank raised, died or hung. `timeline` holds the steps that every rank had finished, if any."""
+
+    def __init__(self, message: str, rank: int = 0) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.timeline: Timeline | None = None
+
+
+class WorkloadError(WorkerError, ValueError):
+    """A wrong argument that only a rank could discover, such as a loss that is no scalar."""
+
+
+class Refusal(ValueError):
+    """Raised on a rank to reach the user as a WorkloadError, with its message and no traceback."""
+
+
+class Abandoned(Exception):
+    """The ranks were asked to stop and did not in time."""

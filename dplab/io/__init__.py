@@ -1,0 +1,1 @@
+"""Run files, recordings, profiler traces and nccl-tests output."""

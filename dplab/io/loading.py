@@ -1,0 +1,52 @@
+"""Opening whatever holds a run."""
+
+from os import PathLike
+from pathlib import Path
+
+from dplab.io.recording import Recording, sessions
+from dplab.io.runfile import RunFile, is_run_file
+from dplab.timeline.timeline import Timeline
+
+
+def load(path: str | PathLike[str]) -> Timeline:
+    """A saved run, a folder written by `dplab.record`, or torch.profiler's traces (a file or a folder)."""
+    run = _read(path)
+    run.name = str(path)
+    return run
+
+
+def _read(path: str | PathLike[str]) -> Timeline:
+    source = Path(path).expanduser()
+    if source.is_dir():
+        if sessions(source):
+            return _recorded(Recording(source))
+        if traces := sorted(file for pattern in ("*.json", "*.json.gz") for file in source.glob(pattern)):
+            return _traced(traces, source.resolve().name)
+        inside = sorted({file.parent.name for file in source.glob("*/*.dplab")})
+        hint = f" Pass one of its folders: {', '.join(inside[:8])}." if inside else ""
+        raise ValueError(f"Cannot open {path}: it holds no recording and no trace (*.json or *.json.gz).{hint}")
+    if not is_run_file(source):
+        return _traced([source], source.name.partition(".")[0])
+    file = RunFile(source)
+    file.read_on()
+    if file.about and file.about.rank is not None:
+        return _recorded(Recording(source.parent, source.name.partition(".rank")[0]))
+    if not (file.about and file.ended and file.rows):
+        raise file.problem(f"it is {'truncated' if source.stat().st_size else 'empty'}. Copy or save it again.")
+    return Timeline(file.about.facts, file.tables())
+
+
+def _traced(files: list[Path], name: str) -> Timeline:
+    from dplab.io.traces.assembly import load_traces  # a tenth of `dplab report`'s time
+
+    return load_traces(files, name)
+
+
+def _recorded(recording: Recording) -> Timeline:
+    recording.read_on()
+    if not (run := recording.timeline()):
+        raise ValueError(
+            f"Cannot open {recording.folder}: the recording has no step that all its ranks finished. "
+            "Check that the loop inside dplab.record calls the given model and optimizer."
+        )
+    return run

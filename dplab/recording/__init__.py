@@ -1,0 +1,1 @@
+"""Recording a training loop that dplab does not run."""

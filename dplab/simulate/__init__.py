@@ -1,1 +1,0 @@
-"""What a step would cost under other settings, on other hardware."""

@@ -1,0 +1,116 @@
+"""What a Timeline knows besides its spans."""
+
+import math
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from dplab.config.settings import Settings
+from dplab.costs.link import Link
+from dplab.timeline.memory import Memory
+from dplab.units import plural
+
+
+class Parameter(msgspec.Struct, frozen=True, array_like=True):
+    """A trainable tensor. `aliases` are the other names of a tied weight."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    aliases: tuple[str, ...] = ()
+    sparse: bool = False
+    block: int = -1  # the one that FSDP gathers it with; -1 is the root
+
+    def sent_bytes(self, settings: Settings, ranks: int) -> int:
+        """The size of its gradient in a collective."""
+        if settings.spec.sharder == "fsdp":  # it cuts along the first dimension, padded to a multiple of the ranks
+            rows = self.shape[0] if self.shape else 1
+            return self.nbytes // max(rows, 1) * math.ceil(rows / ranks) * ranks
+        return 2 * math.prod(self.shape) if settings.gradient_dtype else self.nbytes
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} (tied to {', '.join(self.aliases)})" if self.aliases else self.name
+
+
+class Hardware(msgspec.Struct, frozen=True):
+    world_size: int
+    device: str
+    backend: str
+    device_name: str = "CPU"
+    torch_version: str = ""
+    shared_gpu: bool = False
+
+    def describe(self) -> str:
+        sharing = "sharing" if self.shared_gpu else "on"
+        return f"{plural(self.world_size, 'rank')} {sharing} {self.device_name}" + (
+            self.backend and f", {self.backend}"
+        )
+
+
+class ModelMetadata(msgspec.Struct, frozen=True, kw_only=True):
+    """The model, and the buckets that its gradients fill."""
+
+    workload: str
+    # In the order of definition; `buckets` holds indices into it, in launch order.
+    parameters: tuple[Parameter, ...] = ()
+    frozen_bytes: int = 0
+    buckets: tuple[tuple[int, ...], ...] = ()
+    # For each parameter, the share of backward that has passed when its gradient is ready.
+    gradient_shares: tuple[float, ...] = ()
+    knows_each_gradient: bool = True  # a trace may give only the buckets' sizes
+    has_unused_parameters: bool = False
+    memory: tuple[Memory, ...] = ()  # by rank
+    moments: int = 2  # tensors that the optimizer keeps for each weight
+
+    @property
+    def trained_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters)
+
+    def gradient_times(self, bucket_ready_ms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Each gradient's ms since backward began. Sampled steps give their places, and every step its buckets'."""
+        shares = np.array(self.gradient_shares)
+        full = np.maximum.accumulate([max(map(self.gradient_shares.__getitem__, bucket)) for bucket in self.buckets])
+        distinct = np.append(np.diff(full) > 0, True)
+        return np.interp(shares, np.append(0.0, full[distinct]), np.append(0.0, bucket_ready_ms[distinct]))
+
+
+class RunMetadata(ModelMetadata, frozen=True, kw_only=True):
+    """Adds how the model was run and measured. The fields' names are the run file's format."""
+
+    hardware: Hardware
+    settings: Settings
+    origin: str = "measured"
+    has_loss: bool = False  # the steps hold the loss, so a NaN there is the loss's own
+    kernel_overlap: dict[int, float] = {}  # of a trace, by rank, as HolisticTraceAnalysis defines it
+    calibration: Link | None = None  # the real link, if the lab had been calibrated
+    clock_error_ms: float = 0.0
+    notes: tuple[str, ...] = ()  # about the model and the machine, so a prediction inherits them
+    caveats: tuple[str, ...] = ()  # about how these very steps were measured
+    assumptions: tuple[str, ...] = ()  # of this very prediction
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        return *self.notes, *self.caveats, *self.assumptions
+
+    @property
+    def source(self) -> str:
+        """Where the numbers come from. Every chart and table shows it."""
+        link, hardware = self.settings.link, self.hardware.describe()
+        if self.origin == "predicted":
+            return f"predicted: {hardware}" + (f", over {link}" if link and self.hardware.world_size > 1 else "")
+        return f"{self.origin}{f' on an emulated link ({link})' if link else ''}: {hardware}"
+
+    def ready_order(self) -> list[int]:
+        """The parameters in the order in which their gradients arrive."""
+        order = [index for bucket in self.buckets for index in bucket]
+        exact = self.settings.rebuilds_buckets and len({parameter.dtype for parameter in self.parameters}) == 1
+        return order if exact or not self.gradient_shares else sorted(order, key=self.gradient_shares.__getitem__)
+
+    def sent_bytes(self, parameter: Parameter) -> int:
+        return parameter.sent_bytes(self.settings, self.hardware.world_size)
+
+    def bucket_bytes(self) -> list[int]:
+        return [sum(self.sent_bytes(self.parameters[index]) for index in bucket) for bucket in self.buckets]

@@ -1,0 +1,160 @@
+"""The one definition of each number. docs/reading.md gives the same in words."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dplab.timeline.metadata import RunMetadata
+from dplab.timeline.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is_kind
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+_OF_LARGEST_RANK = ("sent_bytes", "peak_bytes")
+
+
+class Intervals(NamedTuple):
+    """`row` is each interval's row in the table of steps."""
+
+    row: Indices
+    start: Floats
+    end: Floats
+
+    def total(self, rows: int) -> Floats:
+        return np.bincount(self.row, self.end - self.start, rows).astype(np.float64)
+
+
+def union(intervals: Intervals, without: Intervals | None = None) -> Intervals:
+    """For each row, the time that `intervals` cover and `without` does not, as disjoint pieces."""
+    parts = [intervals] if without is None else [intervals, without]
+    row = np.concatenate([np.tile(part.row, 2) for part in parts])
+    time = np.concatenate([edge for part in parts for edge in (part.start, part.end)])
+    # One counter serves both sets: a single open veto outweighs every open interval.
+    weights = (1, -(len(intervals.row) + 1))
+    change = np.concatenate([np.repeat([w, -w], len(p.row)) for p, w in zip(parts, weights, strict=False)])
+    # One integer key, of row and nanosecond: the parts are sorted runs, which a stable sort merely merges.
+    earliest = np.full(row.max(initial=0) + 1, np.inf)
+    np.minimum.at(earliest, row, time)
+    ticks = ((time - earliest[row]) * 1e6).astype(np.int64)
+    order = np.argsort(row * (ticks.max(initial=0) + 1) + ticks, kind="stable")
+    row, time = row[order], time[order]
+    inside = np.concatenate([[False], np.cumsum(change[order]) > 0])
+    opens, closes = np.flatnonzero(inside[1:] > inside[:-1]), np.flatnonzero(inside[1:] < inside[:-1])
+    keep = time[closes] > time[opens]
+    return Intervals(row[opens][keep], time[opens][keep], time[closes][keep])
+
+
+def _step_rows(tables: Tables, spans: Table) -> Indices:
+    def key(table: Table) -> NDArray[np.int64]:
+        return (table["step"].astype(np.int64) << 32) + table["rank"]
+
+    return np.searchsorted(key(tables.steps), key(spans))
+
+
+def intervals_of(tables: Tables, *kinds: str) -> Intervals:
+    spans = tables.spans[is_kind(tables.spans, *kinds)]
+    return Intervals(_step_rows(tables, spans), spans["start_ms"], spans["end_ms"])
+
+
+def transfer_starts(collectives: Table) -> Floats:
+    """When the last rank joined each collective, held within this rank's own span."""
+    _, which = np.unique((collectives["step"].astype(np.int64) << 32) + collectives["order"], return_inverse=True)
+    last_join = np.full(len(collectives), -np.inf)
+    np.maximum.at(last_join, which, collectives["start_ms"])
+    starts: Floats = np.minimum(last_join[which], collectives["end_ms"])
+    return starts
+
+
+def computing(tables: Tables) -> Intervals:
+    return union(intervals_of(tables, *COMPUTE), without=intervals_of(tables, "blocked"))
+
+
+def exposed(tables: Tables) -> Intervals:
+    """Where a collective runs and the rank computes nothing."""
+    return union(intervals_of(tables, *COLLECTIVES), without=computing(tables))
+
+
+def sent_bytes(tables: Tables, facts: RunMetadata) -> Floats:
+    """What each rank puts on its link, by the usual ring algorithms. Rank 0 is the root of a gather or scatter."""
+    spans, world_size = tables.spans[is_kind(tables.spans, *COLLECTIVES)], facts.hardware.world_size
+    share = (world_size - 1) / world_size
+    factors = {
+        "all_reduce": (2 * share,) * 2,
+        "gather": (1, 0),
+        "scatter": (0, world_size - 1),
+        "send": (1, 1),
+        "recv": (0, 0),
+    }
+    by_kind = np.array([factors.get(kind, (share, share)) for kind in KINDS], np.float64)
+    sent = spans["nbytes"] * by_kind[spans["kind"], (spans["rank"] == 0).astype(np.intp)]
+    rows = _step_rows(tables, spans)
+    totals = np.bincount(rows, sent, len(tables.steps)).astype(np.float64).round()
+    if facts.origin == "imported" and world_size > 1:  # a trace may lack the sizes, or the collectives themselves
+        totals[rows[(spans["nbytes"] == 0) & ~is_kind(spans, "other", "recv")]] = np.nan
+        totals[totals == 0] = np.nan
+    return totals
+
+
+def counts(tables: Tables, facts: RunMetadata) -> dict[str, NDArray[Any]]:
+    """Samples and bytes, for every row of the table of steps. Unknown is NaN."""
+    stored = {name: tables.steps[name] for name in ("samples", "peak_bytes")}
+    known = {name: column if column.all() else np.where(column, column, np.nan) for name, column in stored.items()}
+    return known | {"sent_bytes": sent_bytes(tables, facts)}
+
+
+def per_rank_step(tables: Tables) -> dict[str, Floats]:
+    """Each time metric, for every row of the table of steps."""
+    rows = len(tables.steps)
+    comm, blocked = intervals_of(tables, *COLLECTIVES), intervals_of(tables, "blocked")
+    joined = transfer_starts(tables.spans[is_kind(tables.spans, *COLLECTIVES)])
+    transfers, busy = Intervals(comm.row, joined, comm.end), computing(tables)
+    comm_ms, transfer_ms = union(comm).total(rows), union(transfers).total(rows)
+    return {
+        "step_ms": tables.steps["end_ms"] - tables.steps["start_ms"],
+        **{f"{kind}_ms": union(intervals_of(tables, kind), without=blocked).total(rows) for kind in COMPUTE},
+        "comm_ms": comm_ms,
+        "transfer_ms": transfer_ms,
+        "peer_wait_ms": np.maximum(comm_ms - transfer_ms, 0.0),
+        "exposed_ms": union(comm, without=busy).total(rows),
+        "exposed_transfer_ms": union(transfers, without=busy).total(rows),
+    }
+
+
+def work_ms(times: dict[str, Floats]) -> Floats:
+    """All that a rank spends on anything but waiting for communication."""
+    return times["step_ms"] - times["exposed_ms"]
+
+
+def lateness(times: dict[str, Floats], ranks: int) -> Floats:
+    """[step, rank]: how much longer than the median rank each worked."""
+    work = work_ms(times).reshape(-1, ranks)
+    return (work - np.quantile(work, 0.5, axis=1, method="lower", keepdims=True)).clip(0)
+
+
+def breakdown(by_step: dict[str, Floats], ordinary: NDArray[np.bool_]) -> dict[str, float]:
+    """The median step, shared out as the `ordinary` steps are on average."""
+    mean = {name: float(column[ordinary].mean()) for name, column in by_step.items()}
+    parts = {
+        "compute": sum(mean[f"{kind}_ms"] for kind in COMPUTE if kind != "data"),
+        "exposed transfer": mean["exposed_transfer_ms"],
+        "peer wait": max(mean["exposed_ms"] - mean["exposed_transfer_ms"], 0.0),
+        "data": mean["data_ms"],
+    }
+    parts["other"] = max(mean["step_ms"] - sum(parts.values()), 0.0)
+    scale = float(np.median(by_step["step_ms"])) / max(sum(parts.values()), 1e-9)
+    return {name: ms * scale for name, ms in parts.items()}
+
+
+def per_step(steps: Table, by_rank: dict[str, Floats], world_size: int) -> dict[str, Floats]:
+    """From `per_rank_step` and `counts`, each metric's mean over ranks; for bytes, the largest rank's."""
+    _, firsts, ranks = np.unique(steps["step"], return_index=True, return_counts=True)
+    columns = {name: own for name, own in by_rank.items() if name not in _OF_LARGEST_RANK} | {"loss": steps["loss"]}
+    means = {name: np.add.reduceat(column, firsts) / ranks for name, column in columns.items()}
+    hidden = means["comm_ms"] - means["exposed_ms"]
+    # With no communication there is nothing left to hide.
+    overlap = np.divide(hidden, means["comm_ms"], out=np.ones_like(hidden), where=means["comm_ms"] > 0)
+    means["overlap"] = overlap.clip(0, 1)
+    means["samples_per_s"] = means.pop("samples") * world_size / means["step_ms"] * 1e3
+    for name in _OF_LARGEST_RANK:
+        means[name] = np.maximum.reduceat(by_rank[name], firsts).astype(np.float64)
+    return means

@@ -1,0 +1,41 @@
+"""What a rank finds out about its model, from which a run's metadata is built."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dplab.config.settings import Settings
+from dplab.timeline.memory import Memory
+from dplab.timeline.metadata import Hardware, Parameter, RunMetadata
+
+
+class ModelDescription(NamedTuple):
+    name: str
+    parameters: tuple[Parameter, ...]
+    # Every parameter and buffer, described, for comparing the ranks.
+    signature: dict[str, str]
+    notes: tuple[str, ...]
+    frozen_bytes: int
+    dataset: tuple[int, int] | None = None  # its size, and the batch's
+
+    def facts(self, hardware: Hardware, settings: Settings, **more: Any) -> RunMetadata:
+        own: dict[str, Any] = {
+            "workload": self.name,
+            "parameters": self.parameters,
+            "frozen_bytes": self.frozen_bytes,
+            "notes": self.notes,
+        }
+        return RunMetadata(hardware=hardware, settings=settings, **own | more)
+
+
+class BucketLayout(NamedTuple):
+    members: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, buckets: Sequence[Sequence[object]], parameters: Sequence[object]) -> "BucketLayout":
+        index = {id(parameter): position for position, parameter in enumerate(parameters)}
+        return cls(tuple(tuple(index[id(parameter)] for parameter in bucket) for bucket in buckets))
+
+
+class HeldMemory(NamedTuple):
+    memory: Memory
+    moments: int

@@ -1,0 +1,234 @@
+"""What happened in a run, or would."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dplab.config.settings import Settings
+from dplab.costs.link import Link, bus_factor
+from dplab.io import runfile
+from dplab.io.atomic import check_writable
+from dplab.io.chrome_trace import write_trace
+from dplab.timeline import metrics
+from dplab.timeline.memory import PARTS
+from dplab.timeline.metadata import RunMetadata
+from dplab.timeline.remarks import remarks
+from dplab.timeline.tables import KINDS, Tables
+from dplab.units import format_ms, plural
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STALL = 1.5  # times the median step
+_STALLS_MATTER = 0.1  # of the median step
+_FIRST_STEPS = 3
+
+
+class Timeline:
+    """The spans of some steps on every rank, on one clock. As a cell's value it shows its Gantt chart."""
+
+    def __init__(self, facts: RunMetadata, tables: Tables, files: Iterable[Path] = ()) -> None:
+        self.facts = facts
+        self.tables = tables
+        self.files = tuple(file.resolve() for file in files)
+        """The recording or traces that it was read from, which hold more than any export of it."""
+        self.name = ""
+        """What tells it from a run with the same settings. `load` sets it to the path."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.facts.settings
+
+    @property
+    def world_size(self) -> int:
+        return self.facts.hardware.world_size
+
+    @property
+    def source(self) -> str:
+        return self.facts.source
+
+    @property
+    def label(self) -> str:
+        unknown = self.facts.origin == "imported" and not self.facts.knows_each_gradient  # how the job was set up
+        return self.facts.workload if unknown else f"{self.facts.workload}: {self.settings.describe()}"
+
+    @property
+    def title(self) -> str:
+        return self.label + (f" ({plural(len(self.facts.buckets), 'bucket')})" if self.facts.buckets else "")
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What a reader should know about these numbers and these buckets."""
+        return [*self.facts.all_notes, *remarks(self.facts, self.tables.only(self.typical_step))]
+
+    @cached_property
+    def spans(self) -> "pd.DataFrame":
+        """One row for each phase, wait and collective. `bucket` is -1 where a span belongs to none."""
+        spans = self.tables.spans
+        text = {
+            "kind": np.array(KINDS, object)[spans["kind"]],
+            "name": np.array(self.tables.names, object)[spans["name"]],
+        }
+        return _frame({name: text.get(name, spans[name]) for name in spans.dtype.names or ()})
+
+    @cached_property
+    def steps(self) -> "pd.DataFrame":
+        """One row for each rank in each step: its times, loss, samples and peak memory."""
+        stored = {name: self.tables.steps[name] for name in self.tables.steps.dtype.names or ()}
+        return _frame(stored | self.per_rank_step)
+
+    @cached_property
+    def memory(self) -> "pd.DataFrame":
+        """Bytes that each rank holds, by what they are for."""
+        ranks = self.facts.memory
+        return _frame({part: [getattr(own, part) for own in ranks] for part in (*PARTS, "total")}).rename_axis("rank")
+
+    @cached_property
+    def buckets(self) -> "pd.DataFrame":
+        """The gradient buckets in launch order."""
+        members = [[self.facts.parameters[index] for index in bucket] for bucket in self.facts.buckets]
+        columns = {
+            "nbytes": self.facts.bucket_bytes(),
+            "dtype": [bucket[0].dtype for bucket in members],
+            "parameters": [[parameter.name for parameter in bucket] for bucket in members],
+            "aliases": [{p.name: list(p.aliases) for p in bucket if p.aliases} for bucket in members],
+        }
+        return _frame(columns).rename_axis("bucket")
+
+    @property
+    def losses(self) -> list[float]:
+        """Each step's loss, averaged over ranks and micro-batches."""
+        return [float(loss) for loss in self.per_step["loss"]]
+
+    @cached_property
+    def per_rank_step(self) -> dict[str, metrics.Floats]:
+        # In pieces that stay in the cache, which also bounds the memory that a long recording needs.
+        pieces = [metrics.per_rank_step(piece) | metrics.counts(piece, self.facts) for piece in self.tables.pieces()]
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    @cached_property
+    def per_step(self) -> dict[str, metrics.Floats]:
+        return metrics.per_step(self.tables.steps, self.per_rank_step, self.world_size)
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        """Those that the tables hold: of a trace or a large prediction, not all."""
+        return self.tables.steps["rank"][: len(self.tables.steps) // len(self.step_numbers)].tolist()
+
+    @cached_property
+    def lateness_ms(self) -> metrics.Floats:
+        """[step, rank]: how much longer than the median rank each worked."""
+        return metrics.lateness(self.per_rank_step, len(self.ranks))
+
+    def breakdown(self) -> dict[str, float]:
+        """Where a step's ms go. All but `stalls` add up to the median step."""
+        return metrics.breakdown(self.per_step, ~self.stalls) | {"stalls": self._stalls_add_ms}
+
+    @cached_property
+    def step_ms(self) -> metrics.Floats:
+        """Each step's length, as the mean over ranks."""
+        steps = self.tables.steps
+        return (steps["end_ms"] - steps["start_ms"]).reshape(len(self.step_numbers), -1).mean(1)
+
+    @cached_property
+    def medians(self) -> dict[str, float]:
+        """The numbers of `summary`, without pandas."""
+        numbers = {
+            name: float(np.median(own)) for name, own in self.per_step.items() if name != "loss" or self.has_loss
+        }
+        return numbers | {"peak_bytes": float(self.per_step["peak_bytes"].max())}
+
+    @cached_property
+    def has_loss(self) -> bool:
+        """Whether the loss was seen. Only then does a NaN mean that it was NaN."""
+        return self.facts.has_loss or not np.isnan(self.tables.steps["loss"]).all()  # older files do not say
+
+    def summary(self) -> "pd.Series[float]":
+        """Per step: the mean over ranks, then the median over steps, but the largest `peak_bytes`.
+
+        What is unknown is NaN. Its name says where the numbers come from.
+        """
+        import pandas as pd
+
+        return pd.Series(self.medians, name=self.source)
+
+    @cached_property
+    def step_numbers(self) -> list[int]:
+        return [int(step) for step in np.unique(self.tables.steps["step"])]
+
+    @cached_property
+    def typical_step(self) -> int:
+        """The step of median length, which charts show unless asked for another."""
+        provisional = np.isin(self.step_numbers, self.tables.spans["step"][self.tables.provisional()])
+        rows = np.flatnonzero(~provisional | provisional.all())
+        return self.step_numbers[rows[np.argsort(self.step_ms[rows], kind="stable")[(len(rows) - 1) // 2]]]
+
+    @cached_property
+    def stalls(self) -> NDArray[np.bool_]:
+        """For each step, whether it took far longer than the median, and not for being one of the first."""
+        return (self.step_ms > _STALL * np.median(self.step_ms)) & (np.array(self.step_numbers) >= _FIRST_STEPS)
+
+    @cached_property
+    def stall_ms(self) -> float:
+        """What stalls add to the mean step, if they recur and matter. Medians hide it."""
+        added = self._stalls_add_ms
+        return added if self.stalls.sum() > 1 and added >= _STALLS_MATTER * np.median(self.step_ms) else 0.0
+
+    @property
+    def _stalls_add_ms(self) -> float:
+        return float((self.step_ms[self.stalls] - np.median(self.step_ms)).sum()) / len(self.step_ms)
+
+    def balanced_link(self) -> Link:
+        """The link on which sending the gradients would take as long as computing them: where buckets matter most."""
+        nbytes = self.facts.trained_bytes * bus_factor("all_reduce", max(self.world_size, 2))
+        backward_ms = self.medians["backward_ms"] / self.settings.accumulate
+        return Link(gbps=float(f"{nbytes * 8e-6 / backward_ms:.2g}"), latency_us=50)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the run to one file, for `dplab.load`. An earlier file is replaced whole or not at all."""
+        runfile.save(self.facts, self.tables, check_writable(path, self.files))
+
+    def to_trace(self, path: str | PathLike[str]) -> None:
+        """Write a JSON trace that Perfetto opens."""
+        write_trace(self.facts, self.tables, self.check_export(path))
+
+    def to_html(self, path: str | PathLike[str]) -> None:
+        """Write the chart, summary and buckets as one page that needs no network."""
+        from dplab.view.report import write_html
+
+        write_html(self, self.check_export(path))
+
+    def check_export(self, path: str | PathLike[str]) -> Path:
+        """No export replaces a run, nor the files that this one came from."""
+        target = check_writable(path, self.files)
+        if target.is_file() and target.stat().st_size and runfile.is_run_file(target):
+            raise ValueError(f"{path} holds a run, which would be lost; write to another file.")
+        return target
+
+    @property
+    def headline(self) -> str:
+        numbers, count = self.medians, len(self.step_numbers)
+        step, comm, exposed = (format_ms(numbers[name]) for name in ("step_ms", "comm_ms", "exposed_ms"))
+        what = f"Median of {count:,} steps" if count > 1 else "Step"
+        stalls = f" Stalls add {format_ms(self.stall_ms)} a step." if self.stall_ms else ""
+        return f"{what}: {step}, communication {comm}, exposed {exposed}, overlap {numbers['overlap']:.0%}.{stalls}"
+
+    def __repr__(self) -> str:
+        return "\n".join([self.title, self.source, self.headline, *self.notes])
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        from dplab.view.cells import mime_bundle
+        from dplab.view.charts.gantt import static_figure
+
+        return mime_bundle(static_figure([self]), self)
+
+
+def _frame(columns: dict[str, Any]) -> "pd.DataFrame":
+    import pandas as pd  # takes longer to import than the rest of dplab, and charts need none
+
+    return pd.DataFrame(columns)

@@ -1,0 +1,1 @@
+"""The tracer, which times the phases and collectives of a step."""

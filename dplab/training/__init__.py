@@ -1,0 +1,1 @@
+"""The lab's one training step, its data and its strategies."""

@@ -1,0 +1,79 @@
+"""A workload made real on one rank."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from dplab import workloads
+from dplab.config.settings import Settings
+from dplab.config.workload import Workload
+from dplab.errors import Refusal
+from dplab.training.batches import Batches
+from dplab.training.model import build_module, describe, seed_everything, trainable
+from dplab.training.sync_batch_norm import synchronise_batch_norm
+
+if TYPE_CHECKING:
+    from dplab.training.strategies.base import Strategy
+
+
+class Job:
+    """The model, optimizer and data. They outlive a change of bucket size."""
+
+    def __init__(self, workload: Workload | str, settings: Settings, device: torch.device) -> None:
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        # The built-in factories can build on a GPU, which is far quicker.
+        place = device if isinstance(workload, str) else nullcontext()
+        self.workload = workload = workloads.create(workload, device.type) if isinstance(workload, str) else workload
+        self.device = device
+        seed_everything(settings.seed)
+        with place:
+            self.module = build_module(workload).to(device)
+        if settings.sync_batch_norm:
+            self.module = synchronise_batch_norm(self.module, device)
+        self.description = describe(self.module, workload.name, settings.blocks)
+        self.find_parameters()
+        self.batches = Batches(workload, rank, world_size, settings, device)
+        if workload.has_dataset:
+            self.description = self.description._replace(dataset=(len(workload.data), self.batches.size))
+        self.steps_done = 0
+        self._shards_tensors = bool(settings.spec.sharder)
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.ready_order: list[torch.Tensor] = []  # of the gradients, if earlier steps have shown it
+        self.strategy: Strategy | None = None
+        self._replicas_agree = False
+        seed_everything(settings.seed + 1 + rank)  # the same weights everywhere, but each rank's own dropout
+
+    def find_parameters(self) -> None:
+        """Again after wrapping: FSDP replaces them by shards, and a stale list would keep the whole model alive."""
+        self.named = trainable(self.module)
+        self.parameters = list(self.named.values())
+
+    def new_optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        optimizer = (self.workload.optimizer or torch.optim.AdamW)(list(parameters))
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise Refusal(f"The optimizer factory returned a {type(optimizer).__name__}; return an Optimizer.")
+        if self._shards_tensors and getattr(optimizer, "needs_whole_tensors", False):
+            raise Refusal(f"{type(optimizer).__name__} needs whole tensors, which this strategy cuts up; use 'zero1'.")
+        return optimizer
+
+    def scale_lr(self, factor: float) -> None:
+        assert self.optimizer
+        for group in self.optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+
+    def copy_from_rank_0(self) -> None:
+        """Once: a model factory may draw on more than the seed."""
+        if not self._replicas_agree:
+            for tensor in (*self.module.parameters(), *self.module.buffers()):
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense, 0)
+                tensor.detach().copy_(dense)
+        self._replicas_agree = True
+
+    def release_strategy(self) -> None:
+        if self.strategy:
+            self.strategy.close()
+        self.strategy = None

@@ -1,0 +1,62 @@
+"""Building the user's model, and describing it to the controller."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import nn
+
+from dplab.config.workload import Workload
+from dplab.errors import Refusal
+from dplab.timeline.metadata import Parameter
+from dplab.timeline.observations import ModelDescription
+from dplab.tracing.torch_private import ignored_by_ddp
+from dplab.training.blocks import find_blocks
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def build_module(workload: Workload) -> nn.Module:
+    module = workload.model if isinstance(workload.model, nn.Module) else workload.model()
+    if not isinstance(module, nn.Module):
+        raise Refusal(f"The model factory returned a {type(module).__name__}; return a torch.nn.Module.")
+    if not trainable(module):
+        raise Refusal("The model has no parameter that requires a gradient; unfreeze at least one.")
+    return module
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters whose gradients are averaged, in the order of definition."""
+    ignored = ignored_by_ddp(module)
+    return {name: p for name, p in module.named_parameters() if p.requires_grad and name not in ignored}
+
+
+def describe(module: nn.Module, name: str | None, blocks: tuple[str, ...] | None = None) -> ModelDescription:
+    names = defaultdict(list)
+    for alias, parameter in module.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(alias)
+    sparse = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+    block = {id(p): number for number, own in enumerate(find_blocks(module, blocks)) for p in own.parameters()}
+    parameters = tuple(
+        Parameter(
+            own, tuple(p.shape), _dtype(p), p.nbytes, tuple(names[id(p)][1:]), id(p) in sparse, block.get(id(p), -1)
+        )
+        for own, p in trainable(module).items()
+    )
+    signature = {
+        own: f"{_dtype(tensor)}{list(tensor.shape)}{'' if tensor.requires_grad else ', not trained'}"
+        for own, tensor in (*module.named_parameters(), *module.named_buffers())
+    }
+    frozen = sum(p.nbytes for p in module.parameters() if not p.requires_grad)
+    # Hugging Face's from_pretrained hands a model over like that.
+    notes = () if module.training else ("The model is in eval mode, so without dropout; .train() changes that.",)
+    return ModelDescription(name or type(module).__name__, parameters, signature, notes, frozen)
+
+
+def _dtype(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

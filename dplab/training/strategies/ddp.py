@@ -1,0 +1,85 @@
+"""torch's own DistributedDataParallel."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from dplab.config.settings import POWERSGD_START
+from dplab.errors import Refusal
+from dplab.tracing import torch_private
+from dplab.training.strategies.base import MissingGradients, Strategy
+
+_COMPRESSION_HOOKS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
+_ACCEPTED = inspect.signature(DistributedDataParallel).parameters
+TAKES_CAP_LISTS = "bucket_cap_mb_list" in _ACCEPTED
+
+
+class TorchDDP(Strategy):
+    model: DistributedDataParallel
+    waits_in_backward = True
+    takes_sparse_gradients = True
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        settings = self.settings
+        options: dict[str, Any] = settings.ddp_kwargs() | {"process_group": self.comm.group, "init_sync": False}
+        if settings.bucket_cap_mb_list and not TAKES_CAP_LISTS:
+            raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
+        if settings.bucket_cap_mb == 0:
+            options["bucket_cap_mb"] = 1e-9  # still no whole byte; torch 2.11 takes 0 for a missing value
+        if "forward_sync_buffers" not in _ACCEPTED:  # its name before torch 2.13
+            options["broadcast_buffers"] = options.pop("forward_sync_buffers", True)
+        if settings.compile:
+            torch.compiler.reset()  # graphs are cut at the buckets, so the last run's are of no use
+            module = torch.compile(module, backend=settings.compile)  # type: ignore[assignment]
+        if self.job.ready_order:
+            ddp = torch_private.ddp_with_final_buckets(module, self.job.ready_order, **options)
+        else:
+            ddp = DistributedDataParallel(module, **options)
+        torch_private.stop_logger_synchronising(ddp)
+        self._register_hook(ddp)
+        self._elements = sum(parameter.numel() for parameter in self.parameters)
+        return ddp
+
+    def _register_hook(self, ddp: DistributedDataParallel) -> None:
+        # A hook must not refer to the wrapper: that cycle passes through C++ and would never be collected.
+        settings, comm = self.settings, self.comm
+        if settings.gradient_dtype:
+            compress = _COMPRESSION_HOOKS[settings.gradient_dtype]
+            # Under its own name DDP refuses the bf16 hook without NCCL, although gloo can reduce bf16.
+            ddp.register_comm_hook(comm.group, lambda state, bucket: compress(state, bucket))
+        elif settings.powersgd_rank:
+
+            def low_rank(state: Any, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202  DDP checks them
+                # The hook waits for collectives inside callbacks, which would use up gloo's two threads.
+                reduce = lambda: powerSGD_hook.powerSGD_hook(state, bucket).wait()  # noqa: E731
+                return comm.in_background(bucket.buffer(), reduce).get_future()
+
+            state = powerSGD_hook.PowerSGDState(None, settings.powersgd_rank, start_powerSGD_iter=POWERSGD_START)
+            ddp.register_comm_hook(state, low_rank)
+
+    def no_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.model.no_sync()
+
+    def finish_reducing(self) -> None:
+        if self.comm.tracer.reduced_elements < self._elements:
+            raise MissingGradients
+
+    def settle(self) -> None:
+        torch_private.rebuild_buckets(self.model)
+
+    def buckets(self) -> Sequence[Sequence[Tensor]]:
+        return torch_private.bucket_members(self.model)
+
+    def buffers(self) -> Sequence[Tensor]:
+        """With a compression hook, DDP's own buckets are not the ones that are sent."""
+        hidden = self.settings.gradient_dtype and not self.settings.gradient_as_bucket_view
+        return torch_private.bucket_copies(self.model) if hidden else []
+
+    def close(self) -> None:
+        torch_private.detach_reducer(self.model)

@@ -1,0 +1,217 @@
+"""From one step of a Timeline to the bars of a Gantt chart."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dplab.costs.link import bus_factor
+from dplab.timeline import metrics
+from dplab.timeline.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is_kind
+from dplab.timeline.timeline import Timeline
+from dplab.units import format_bytes, format_ms, format_number, plural
+from dplab.view.charts.layers import Layers, numbered
+from dplab.view.charts.style import plain
+
+MOST_RANKS = 8
+RANK_HEIGHT = 2.3  # a compute lane, a communication lane and a gap, in lanes
+_MOST_BARS_IN_LANE = 100
+_NAMES_IN_HOVER = 5
+_AXIS_SHARE_OF_LETTER = 0.009
+_MOST_STRIPED_GAPS = 24
+_LEAST_GAP_SHARE = 0.0005  # of the axis: about half a pixel
+_LEAST_LAYER_SHARE = {False: 0.007, True: 0.07}  # in a dense lane, enough for a label
+
+
+class Bar(NamedTuple):
+    kind: str  # as in the legend
+    start_ms: float
+    end_ms: float
+    y: float
+    height: float
+    texts: tuple[str, ...]  # longest first; the first that fits is shown
+    hover: str
+    buckets: Sequence[int] = ()  # that it fills or carries
+
+
+def lanes(run: Timeline, step: Tables, wanted: int | None = None) -> dict[int, tuple[str, str]]:
+    """The ranks to draw, with the names of their two lanes. Of many, two say more than all."""
+    ranks = step.steps["rank"].tolist()
+    if run.world_size > 2 and run.facts.origin == "predicted" and _all_alike(step):
+        return {ranks[0]: ("all ranks", "")}
+    if run.world_size <= MOST_RANKS or len(ranks) == 1:
+        return {rank: (f"rank {rank}", "") for rank in ranks}
+    by_work = np.argsort(metrics.work_ms(metrics.per_rank_step(step)), kind="stable")
+    roles = {ranks[by_work[(len(ranks) - 1) // 2]]: "typical", ranks[by_work[-1]]: "slowest"}
+    if wanted in ranks:
+        roles.setdefault(wanted, "chosen")
+    return {rank: (role, f"(rank {rank})") for rank, role in roles.items()}
+
+
+def _all_alike(step: Tables) -> bool:
+    """Every rank of a prediction has the same number of spans."""
+    times = np.stack([step.spans[edge].reshape(len(step.steps), -1) for edge in ("start_ms", "end_ms")], 1)
+    return bool((times == times[0]).all())
+
+
+def bars(run: Timeline, step: Tables, tops: dict[int, float], axis_ms: float) -> Iterator[Bar]:
+    """`tops` gives the upper edge of each drawn rank's lanes."""
+    origin = float(step.steps["start_ms"].min())
+    collectives = step.spans[is_kind(step.spans, *COLLECTIVES)]
+    joined = metrics.transfer_starts(collectives)
+    exposed = metrics.exposed(step)
+    members, layers = _Members(run), Layers(run.facts)
+    for row, rank in enumerate(step.steps["rank"].tolist()):
+        if rank not in tops:
+            continue
+        spans, own = step.spans[step.spans["rank"] == rank], collectives["rank"] == rank
+        gaps = np.stack([exposed.start, exposed.end], 1)[exposed.row == row] - origin
+        gaps = gaps[gaps[:, 1] - gaps[:, 0] > axis_ms * _LEAST_GAP_SHARE]
+        # Many short waits would bury the phases, so they become a strip along the lane's lower edge.
+        dense = len(gaps) > _MOST_STRIPED_GAPS
+        drawn = [
+            *_compute(step, spans, origin, tops[rank], layers, axis_ms * _LEAST_LAYER_SHARE[dense]),
+            *_exposed(gaps, *((tops[rank] + 0.86, 0.26) if dense else (tops[rank] + 0.5, 0.86))),
+            *_communication(step, spans, collectives[own], joined[own], members, origin, tops[rank] + 1),
+        ]
+        for bar in drawn:
+            covered = gaps if bar.y < tops[rank] + 1 and not dense else gaps[:0]
+            yield _with_fitting_text(bar, covered, axis_ms) if bar.texts else bar
+
+
+def _with_fitting_text(bar: Bar, gaps: metrics.Floats, axis_ms: float) -> Bar:
+    """Text is centred, and must not reach the bar's ends or the stripes of `gaps`."""
+    middle = (bar.start_ms + bar.end_ms) / 2
+    room_ms = bar.end_ms - middle
+    if len(gaps):
+        room_ms = min(room_ms, np.maximum(gaps[:, 0] - middle, middle - gaps[:, 1]).min())
+    letters = 2 * room_ms / (_AXIS_SHARE_OF_LETTER * axis_ms) - 0.6
+    return bar._replace(texts=tuple(plain(text) for text in bar.texts if len(text) <= letters)[:1])
+
+
+def _when(start: float, end: float) -> str:
+    return f"{format_ms(end - start)}, from {start:,.2f} to {end:,.2f}"
+
+
+def _compute(step: Tables, spans: Table, origin: float, top: float, layers: Layers, least_ms: float) -> Iterator[Bar]:
+    full = spans[is_kind(spans, "queued") & (spans["bucket"] >= 0)]
+    forwards = np.append(spans["start_ms"][is_kind(spans, "forward")], np.inf)
+    for kind, name, start, end in spans[is_kind(spans, *COMPUTE)][["kind", "name", "start_ms", "end_ms"]].tolist():
+        stretches = []
+        if KINDS[kind] == "backward":
+            own = full[(full["start_ms"] >= start) & (full["start_ms"] < forwards[forwards > start].min())]
+            stretches = layers.divide(start - origin, end - origin, own, origin, least_ms)
+        text, start, end = step.names[name], start - origin, end - origin
+        hover = f"<b>{plain(text)}</b><br>{_when(start, end)}"
+        yield Bar(KINDS[kind].replace("_", "-"), start, end, top + 0.5, 0.86, (text,) * (not stretches), hover)
+        for stretch in stretches:
+            hover = f"<b>backward</b>, up to the gradients of {plain(stretch.title[:200])}"
+            hover += f"<br>{_when(stretch.start_ms, stretch.end_ms)}"
+            hover += f"<br>{format_bytes(stretch.nbytes)}, into {numbered('bucket', stretch.buckets)}"
+            yield Bar(
+                "layers", stretch.start_ms, stretch.end_ms, top + 0.5, 0.86, stretch.labels, hover, stretch.buckets
+            )
+
+
+def _exposed(gaps: metrics.Floats, y: float, height: float) -> Iterator[Bar]:
+    for start, end in gaps.tolist():
+        hover = f"<b>exposed</b>: this rank only waits for communication<br>{_when(start, end)}"
+        yield Bar("exposed", start, end, y, height, (), hover)
+
+
+class _Members:
+    """The hover's list of parameters, which is the same on every rank."""
+
+    def __init__(self, run: Timeline) -> None:
+        self.world_size = run.world_size
+        self._facts = run.facts
+        self._known: dict[tuple[int, int], str] = {}
+
+    def describe(self, first: int, last: int) -> str:
+        if (first, last) not in self._known:
+            inside = [self._facts.parameters[i] for bucket in self._facts.buckets[first : last + 1] for i in bucket]
+            largest = sorted(inside, key=lambda parameter: -parameter.nbytes)[:_NAMES_IN_HOVER]
+            lines = [f"{plain(parameter.title[:120])}  {format_bytes(parameter.nbytes)}" for parameter in largest]
+            if len(inside) > len(largest):
+                lines.append(f"and {plural(len(inside) - len(largest), 'smaller tensor')}")
+            self._known[first, last] = "".join(f"<br>{line}" for line in lines)
+        return self._known[first, last]
+
+
+def _communication(
+    step: Tables, spans: Table, collectives: Table, joined: metrics.Floats, members: _Members, origin: float, top: float
+) -> Iterator[Bar]:
+    queued = spans[is_kind(spans, "queued")]
+    ready_at = dict(zip(queued["order"].tolist(), queued["start_ms"].tolist(), strict=True))
+    groups = _groups(collectives, joined)
+    tracks = _tracks(groups)
+    height = 0.72 / (1 + any(tracks))
+    for group, track in zip(groups, tracks, strict=True):
+        head, kind = group[0], KINDS[group[0].kind]
+        start, end = min(own.start for own in group) - origin, max(own.end for own in group) - origin
+        join, nbytes = max(head.joined - origin, start), sum(own.nbytes for own in group)
+        ready = min(ready_at.get(head.order, np.inf) - origin, start)
+        inside = range(head.bucket, group[-1].bucket + 1) if head.bucket >= 0 else range(0)
+        title = numbered("bucket", inside) if inside else step.names[head.name]
+        size = f" of {format_bytes(nbytes)}" * bool(nbytes)
+        hover = f"<b>{plain(title)}</b>: {f'{len(group)} × ' * (len(group) > 1)}{kind}{size}<br>{_when(start, end)}"
+        hover += f"<br>queued {format_ms(start - ready)}, peer wait {format_ms(join - start)}"
+        hover += f"<br>transfer {format_ms(end - join)}"
+        if end > join and len(group) == 1 and (on_bus := nbytes * bus_factor(kind, members.world_size)):
+            hover += f", bus {format_number(on_bus / (end - join) / 1e6)} GB/s"
+        hover += members.describe(inside[0], inside[-1]) if inside else ""
+        y = top + 0.24 + (track + 0.5) * height
+        if ready < start:
+            yield Bar("queued", ready, start, top + 0.1, 0.16, (), hover, inside)
+        if start < join:
+            yield Bar("peer wait", start, join, y, height, (), hover, inside)
+        if end == start:  # as on one rank, in a prediction
+            continue
+        if inside:
+            yield Bar("transfer", join, end, y, height, (str(head.bucket),), hover, inside)
+        else:
+            yield Bar("other transfer", join, end, y, height, (title,), hover)
+
+
+class _Collective(NamedTuple):
+    order: int
+    start: float
+    end: float
+    kind: int
+    name: int
+    nbytes: int
+    bucket: int
+    joined: float
+
+
+def _groups(collectives: Table, joined: metrics.Floats) -> list[list[_Collective]]:
+    """Each collective alone, or where there are more than a lane can show, runs of neighbours."""
+    columns = [
+        collectives[name].tolist() for name in ("order", "start_ms", "end_ms", "kind", "name", "nbytes", "bucket")
+    ]
+    crowded = len(collectives) > _MOST_BARS_IN_LANE
+    widest = np.ptp(collectives["end_ms"]) / _MOST_BARS_IN_LANE * 1.5 if crowded else -np.inf
+    groups: list[list[_Collective]] = []
+    for own in sorted(map(_Collective, *columns, joined.tolist())):
+        head = groups[-1][0] if groups else None
+        follows = head and head.kind == own.kind and (own.bucket >= head.bucket >= 0 or own.bucket == head.bucket)
+        if head and follows and own.end - head.start < widest:
+            groups[-1].append(own)
+        else:
+            groups.append([own])
+    return groups
+
+
+def _tracks(groups: list[list[_Collective]]) -> list[int]:
+    """gloo runs two collectives at once. The lane is then split, so that neither hides the other.
+
+    So is a crowded lane of two kinds, such as FSDP's gathers and reductions.
+    """
+    with_gradients = [int(group[0].bucket >= 0) for group in groups]
+    if min(sum(with_gradients), len(groups) - sum(with_gradients)) > _MOST_STRIPED_GAPS // 2:
+        return with_gradients
+    tracks, free = [], [-np.inf, -np.inf]
+    for group in groups:
+        tracks.append(track := int(min(own.start for own in group) < free[0] - 1e-6 and free[1] < free[0]))
+        free[track] = max(own.end for own in group)
+    return tracks

@@ -1,0 +1,69 @@
+"""Private names of torch and IPython that dplab relies on. A failure here says which one has changed."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.compilerop import CachingCompiler
+from support import models
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from dplab.tracing import torch_private
+from dplab.training.strategies.ddp import TAKES_CAP_LISTS
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (dist.Reducer, "_rebuild_buckets _push_all_rebuilt_params _update_process_group _get_zeros_like_grad_buckets"),
+        (dist.Logger, "set_runtime_stats_and_log"),
+        (DistributedDataParallel, "_remove_autograd_hooks _build_params_for_reducer _get_ddp_logging_data"),
+        (torch.Tensor, "_values _indices _base"),
+        (torch.UntypedStorage, "_cdata"),
+        (torch.ops.aten, "_scaled_dot_product_efficient_attention"),
+        (torch._C, "_current_graph_task_id"),
+        (DTensor, "_local_tensor"),
+        (torch.compile(torch.nn.ReLU()), "_orig_mod"),
+        (ZMQInteractiveShell, "get_parent"),
+        (CachingCompiler, "format_code_name"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_private_names_exist(owner, names):
+    assert [name for name in names.split() if not hasattr(owner, name)] == []
+
+
+def test_each_collective_has_one_of_its_names():
+    for old, new in torch_private.OLDER_GROUP_METHODS.items():
+        assert {old, new} & vars(dist.ProcessGroup).keys()
+
+
+def test_dropping_a_hook_spares_the_users_own():
+    hooked, unhooked, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    hooked.register_hook(seen.append)
+    for tensor in (hooked, unhooked):
+        tensor.register_hook(seen.append).remove()
+        torch_private.drop_unused_hook(tensor)
+        tensor.register_hook(seen.append)
+    (hooked + unhooked).backward()
+    assert len(seen) == 3
+
+
+def test_a_ddps_own_settings_can_be_read(lab1):
+    caps = {"bucket_cap_mb_list": [1, 3]} if TAKES_CAP_LISTS else {"bucket_cap_mb": 3}
+
+    def read(rank, device):
+        module = models.layers()
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["0.bias"])
+        plain = DistributedDataParallel(module)
+        changed = DistributedDataParallel(models.layers(), broadcast_buffers=False, **caps)
+        changed.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        options = [torch_private.options_of(ddp) for ddp in (plain, changed)]
+        return *options, torch_private.ignored_by_ddp(module), torch_private.has_final_buckets(plain)
+
+    plain, changed, ignored, final = lab1.call(read)[0]
+    assert {name: value for name, value in plain.items() if value} == {"forward_sync_buffers": True}
+    assert {name: value for name, value in changed.items() if value} == {"gradient_dtype": "fp16", **caps}
+    assert (ignored, final) == ({"0.bias"}, False)
