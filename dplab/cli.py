@@ -194,7 +194,7 @@ def compare(
 
     with _plain_errors():
         runs = dplab.load(before), dplab.load(after)
-        gain = unpaired_gain(*((own.step_ms + own.stall_ms).tolist() for own in runs))
+        gain = unpaired_gain(*((own.timed_ms + own.stall_ms).tolist() for own in runs))
         for path, own in zip((before, after), runs, strict=True):
             typer.echo(f"{path}: {own.label}; {own.source}\n  {own.headline}")
     slower = -gain.share > threshold / 100 and gain.high < 0

@@ -5,6 +5,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dplab.timeline.timeline import Timeline
 
+BAD_CONNECTION = (
+    "On GPUs, peer-to-peer over PCIe is the usual cause: start with NCCL_P2P_DISABLE=1 in the environment, or turn off "
+    "the IOMMU and ACS. In a container, also give /dev/shm a few GB (--shm-size)."
+)
+
 
 class WorkerError(RuntimeError):
     """A rank raised, died or hung. `timeline` holds the steps that every rank had finished, if any."""

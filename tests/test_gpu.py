@@ -1,17 +1,25 @@
 """`pytest -m gpu`. But for the dashboard's, these need neither Plotly nor Jupyter."""
 
+import contextlib
+import os
 import statistics
 import time
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from support import bare, models, page
 from support.processes import eventually
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import dplab
 from dplab import workloads
 from dplab.config.strategies import STRATEGIES
+from dplab.tracing import torch_private
 
 pytestmark = pytest.mark.gpu
 
@@ -94,7 +102,9 @@ def test_spans_against_the_profilers_kernels(gpu_lab):
         return [e.time_range.elapsed_us() / 1e3 for e in sorted(kernels, key=lambda e: e.time_range.start)]
 
     gpu_lab.call(start)
-    spans = gpu_lab.run("gpt2", steps=3, bucket_cap_mb=100).spans.query("rank == 0 and kind == 'all_reduce'")
+    spans = gpu_lab.run("gpt2", steps=3, bucket_cap_mb=100, trace_every=1).spans.query(
+        "rank == 0 and kind == 'all_reduce'"
+    )
     kernels = gpu_lab.call(all_reduce_kernels_ms)[0][-len(spans) :]
     # A span also holds the kernel's wait for free SMs, which the profiler leaves out.
     ours = list(spans["end_ms"] - spans["start_ms"])
@@ -115,7 +125,7 @@ def test_the_host_is_never_synchronised_in_a_step(gpu_lab):
         queued[-1].record()
         return models.mse(model, batch)
 
-    assert len(gpu_lab.run(models.small(loss=loss), steps=6).losses) == 6
+    assert len(gpu_lab.run(models.small(loss=loss), steps=6, trace_every=2).losses) == 6
 
 
 def test_clocks_are_aligned_and_memory_is_the_allocators(gpu_lab):
@@ -247,3 +257,156 @@ def test_a_dashboard_streams_through_a_change_of_cap(gpu_lab):
         assert ("8 buckets" in page.heading(frame)) == ("cap 0.5 MiB" in page.heading(frame))
         assert page.bars(frame, "forward") == gpu_lab.world_size or "predicted" in page.heading(frame)
     assert any("predicted" in page.heading(frame) for frame in frames)
+
+
+def needs_nccl(lab, ranks=1):
+    if lab.backend != "nccl" or lab.world_size < ranks:
+        pytest.skip(f"needs {ranks} or more ranks over NCCL")
+
+
+def sharded(device, **options):
+    torch.manual_seed(0)
+    module = models.layers(4, 384).to(device)
+    for unit in (*module[::2], module):
+        fully_shard(unit, **options)
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.01)
+
+    def step():
+        models.mse(module, [own.to(device) for own in models.regression_batch(dist.get_rank(), 0, 384)]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return module, step, optimizer
+
+
+def test_fsdp_with_cpu_offload_is_recorded(gpu_lab, tmp_path, capsys):
+    needs_nccl(gpu_lab, 2)
+
+    def train(rank, device):
+        model, step, optimizer = sharded(device, offload_policy=CPUOffloadPolicy())
+        with dplab.record(model, optimizer, tmp_path):
+            for _ in range(4):
+                step()
+
+    gpu_lab.call(train)
+    run = dplab.load(tmp_path)
+    assert "training goes on" not in capsys.readouterr().out
+    assert (run.facts.hardware.device, run.facts.hardware.backend, len(run.step_numbers)) == ("cuda", "nccl", 4)
+    assert len(run.spans.query("kind == 'reduce_scatter' and step == 3 and rank == 0")) == 4
+
+
+def test_fsdps_collectives_stay_on_their_own_streams(gpu_lab, tmp_path):
+    needs_nccl(gpu_lab, 2)
+
+    def train(rank, device):
+        model, step, optimizer = sharded(device)
+
+        def streams():
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                step()
+                torch.cuda.synchronize()
+            kernels = [own for own in profile.events() if own.name.startswith("ncclDevKernel")]
+            return sorted((own.name, own.device_resource_id) for own in kernels)
+
+        step()
+        without = streams()
+        with dplab.record(model, optimizer, tmp_path):
+            return without, streams()
+
+    without, traced = gpu_lab.call(train)[0]
+    assert traced == without and len({stream for _, stream in without}) == 2
+    assert len(dplab.load(tmp_path).spans.query("rank == 0 and kind in ('all_gather', 'reduce_scatter')")) == len(
+        traced
+    )
+
+
+@pytest.mark.parametrize("variable", ["", "TORCH_NCCL_BLOCKING_WAIT", "CUDA_DEVICE_MAX_CONNECTIONS"])
+def test_ddp_on_a_nccl_group_of_its_own(gpu_lab, tmp_path, variable):
+    """Under either default backend, the host stays ahead of the GPU, and a span is the kernel's own."""
+
+    def train(rank, device):
+        changes = {"NCCL_HOSTID": f"test-{rank}", "NCCL_IB_DISABLE": "1"} | ({variable: "1"} if variable else {})
+        with mock.patch.dict(os.environ, changes):
+            group = dist.new_group(backend="nccl")
+            model, step, optimizer = bare.trainer(
+                spinning(5 * SPIN_CYCLES), rank, device, process_group=group, bucket_cap_mb=1
+            )
+            torch_private.stop_logger_synchronising(model)
+            step(), step()
+            with dplab.record(model, optimizer, tmp_path):
+                step(), step()
+                torch.cuda.synchronize()
+                step()
+                is_ahead = not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+        dist.destroy_process_group(group)
+        return is_ahead
+
+    assert all(gpu_lab.call(train))
+    run = dplab.load(tmp_path)
+    if variable == "CUDA_DEVICE_MAX_CONNECTIONS":
+        assert run.summary().isna()["overlap"] and any(variable in note for note in run.notes)
+        return
+    spans = run.spans.query("step == 2 and rank == 0")
+    assert (run.facts.hardware.backend, len(buckets := spans.query("kind == 'all_reduce'"))) == ("nccl", 4)
+    assert buckets["end_ms"].min() > spans.query("kind == 'forward'")["end_ms"].item()
+
+
+def test_works_and_coalesced_broadcasts_are_torchs_own(gpu_lab, tmp_path):
+    needs_nccl(gpu_lab, 2)
+
+    def train(rank, device):
+        model, step, optimizer = bare.trainer(models.small(), rank, device)
+        with dplab.record(model, optimizer, tmp_path):
+            tensors = [torch.full((2**22,), float(rank + 1), device=device) for _ in range(3)]
+            torch.cuda._sleep(5 * SPIN_CYCLES)
+            work = dist.all_reduce(tensors[0], async_op=True)
+            at_once = work.is_completed()
+            work.wait()
+            with dist._coalescing_manager(device=device):
+                for tensor in tensors[1:]:
+                    dist.broadcast(tensor, 0)
+            copies = [tensor.clone() for tensor in tensors]
+            summed = functional.all_reduce(torch.ones(2, device=device), "sum", dist.group.WORLD) + 0
+            dist.barrier()
+            step()
+        return at_once, [own.max().item() for own in (*copies, summed)]
+
+    size = gpu_lab.world_size
+    assert gpu_lab.call(train) == [(False, [size * (size + 1) / 2, 1, 1, size])] * size
+    kinds = dplab.load(tmp_path).spans.query("rank == 0")["kind"].value_counts()
+    assert (kinds["broadcast"], kinds["barrier"], kinds["all_reduce"]) == (2, 1, 3)
+
+
+def test_a_captured_step_is_left_alone(gpu_lab, tmp_path):
+    needs_own_gpu(gpu_lab)
+
+    def train(folder):
+        def run(rank, device):
+            torch.manual_seed(0)
+            batch = [own.to(device) for own in models.regression_batch(rank, 0)]
+            with torch.cuda.stream(torch.cuda.Stream()):
+                model = DistributedDataParallel(models.layers().to(device))
+                optimizer, graph = torch.optim.SGD(model.parameters(), lr=0.1), torch.cuda.CUDAGraph()
+
+                def step():
+                    optimizer.zero_grad()
+                    models.mse(model, batch).backward()
+                    optimizer.step()
+
+                with dplab.record(model, optimizer, folder) if folder else contextlib.nullcontext():
+                    for _ in range(11):
+                        step()
+                    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+                        step()
+                        time.sleep(0.7)  # the writer's thread wakes meanwhile
+                    for _ in range(3):
+                        graph.replay()
+            torch.cuda.synchronize()
+            return {name: own.cpu() for name, own in model.state_dict().items()}
+
+        return run
+
+    torch.testing.assert_close(gpu_lab.call(train(tmp_path)), gpu_lab.call(train(None)), rtol=0, atol=0)
+    run = dplab.load(tmp_path)
+    assert len(run.step_numbers) == 11 and any("CUDA graphs" in note for note in run.notes)

@@ -63,6 +63,7 @@ class Measurement:
     warmup: int | None = None
     seed: int = 0
     link: Link | None = None
+    trace_every: int | None = None
     timeout_s: float = 600.0
 
 
@@ -151,6 +152,11 @@ class Settings(Batching, Precision, Parallelism, Measurement):
     def settling_steps(self) -> int:
         """The first steps, in which a strategy learns the order of the gradients and sends them differently."""
         return 2 if self.static_graph or self.powersgd_rank else self.spec.settling_steps
+
+    @property
+    def needs_tracing(self) -> bool:
+        """The tracer is what holds collectives back on an emulated link, and puts a background thread's in order."""
+        return bool(self.link or self.powersgd_rank or self.all_reduce != "backend")
 
     @property
     def warmup_steps(self) -> int:
@@ -243,6 +249,7 @@ _CLEANERS: dict[str, Any] = {
     "blocks": _block_names,
     "lr_scaling": lambda name, value: None if value == "none" else checks.one_of(name, value, ("linear", "sqrt")),
     "lr_warmup_steps": lambda name, value: checks.whole_number(name, value, least=0),
+    "trace_every": lambda name, value: checks.whole_number(name, value, least=1),
     "link": lambda name, value: as_link(value),
     "timeout_s": lambda name, value: checks.amount(name, value, "seconds"),
 }

@@ -34,8 +34,13 @@ class Finding(NamedTuple):
 class Evidence:
     def __init__(self, run: Timeline) -> None:
         self.whole = run
-        self.run = Timeline(run.facts, run.tables.last(_STEPS_JUDGED))
-        self.facts, self.settings, self.medians = run.facts, run.settings, self.run.medians
+        self.recent = Timeline(run.facts, run.tables.last(_STEPS_JUDGED))
+        self.run = self.recent if run.traced.all() else Timeline(run.facts, run.tables.last_traced(_STEPS_JUDGED))
+        self.facts, self.settings, self.medians = (
+            run.facts,
+            run.settings,
+            (self.run if run.traced.all() else run).medians,
+        )
         self.step_ms = self.medians["step_ms"]
         self.ranks: list[int] = self.run.ranks
         self.found: list[Finding] = []  # by the checks before this one
@@ -52,8 +57,14 @@ class Evidence:
 
     @cached_property
     def times(self) -> dict[str, metrics.Floats]:
-        """Each metric by [step, rank]."""
-        return {name: own.reshape(-1, len(self.ranks)) for name, own in self.run.per_rank_step.items()}
+        """Each metric by [step, rank], in the recent steps. What needs tracing is the nearest traced step's."""
+        run = self.recent if self.run is self.recent else self.whole
+        times = {name: own.reshape(-1, len(self.ranks)) for name, own in run.per_rank_step.items()}
+        rows = run.nearest_traced[-_STEPS_JUDGED:]
+        return {
+            name: own[rows] if name in metrics.need_tracing(self.facts) else own[-_STEPS_JUDGED:]
+            for name, own in times.items()
+        }
 
     @cached_property
     def collectives(self) -> NDArray[np.void]:

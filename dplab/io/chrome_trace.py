@@ -28,10 +28,11 @@ def _events(facts: RunMetadata, tables: Tables) -> Iterator[dict[str, Any]]:
     slices: list[tuple[Any, ...]] = [
         (start, end, rank, "step", "step", f"step {step}", {}) for rank, step, start, end, *_ in tables.steps.tolist()
     ]
-    for rank, step, code, name, start, end, nbytes, *_ in tables.spans.tolist():
+    for rank, step, code, name, start, end, nbytes, _, _, group, *_ in tables.spans.tolist():
         kind = KINDS[code]
         lane = "comm" if kind in COLLECTIVES else kind if kind in _LANES else "compute"
-        slices.append((start, end, rank, lane, kind, tables.names[name], {"step": step, "bytes": nbytes}))
+        arguments = {"step": step, "bytes": nbytes} | ({"ranks": tables.groups[group].ranks} if group else {})
+        slices.append((start, end, rank, lane, kind, tables.names[name], arguments))
     # Slices of one track must nest, so those that overlap go on tracks of their own.
     free_from: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
     for start, end, rank, lane, kind, name, arguments in sorted(slices, key=lambda row: row[:2]):

@@ -34,7 +34,7 @@ class Recording:
         except FileNotFoundError:  # it is being deleted
             return False
         for file in self._files.values() if self._keep else ():
-            del file.rows[: -(self._keep or 0)]
+            file.keep_last(self._keep or 0)
         return any(news)
 
     @property
@@ -60,7 +60,8 @@ class Recording:
             every[0],
             memory=tuple(own for facts in every for own in facts.memory),
             has_unused_parameters=any(facts.has_unused_parameters for facts in every),
+            hidden_waits=tuple(sorted({phase for facts in every for phase in facts.hidden_waits})),
             clock_error_ms=(error_ms or 0.0) + max(facts.clock_error_ms for facts in every),
-            caveats=tuple(notes),
+            caveats=(*dict.fromkeys(own for facts in every for own in facts.caveats), *notes),
         )
         return Timeline(facts, tables, self.folder.glob(_PATTERN))

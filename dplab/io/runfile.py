@@ -10,11 +10,12 @@ import msgspec
 import numpy as np
 
 from dplab.io.atomic import write_atomically
+from dplab.io.migration import from_format_1
 from dplab.timeline.metadata import RunMetadata
-from dplab.timeline.tables import KINDS, SPAN_ROW, STEP_ROW, Tables
+from dplab.timeline.tables import ALL_RANKS, DTYPES, KINDS, PURPOSES, SPAN_ROW, STEP_ROW, Group, Tables
 
 MAGIC = b"\x89dplab\r\n"
-VERSION = 1
+VERSION = 2
 PREAMBLE = MAGIC + struct.pack("<I", VERSION)
 _FRAME = struct.Struct("<QI")  # length, CRC-32
 _AGAIN = "Copy or save it again."
@@ -33,6 +34,13 @@ class Rows(msgspec.Struct, tag="rows"):
     steps: bytes
     spans: bytes
     names: tuple[str, ...]  # appended to those of earlier frames
+    groups: tuple[Group, ...] = ()  # likewise, after the default group
+
+    @classmethod
+    def of(cls, tables: Tables, known_names: int = 0, known_groups: int = 1) -> "Rows":
+        return cls(
+            tables.steps.tobytes(), tables.spans.tobytes(), tables.names[known_names:], tables.groups[known_groups:]
+        )
 
 
 class End(msgspec.Struct, tag="end"):
@@ -50,7 +58,7 @@ def encode(frame: About | Rows | End) -> bytes:
 def save(facts: RunMetadata, tables: Tables, path: str | PathLike[str]) -> None:
     frames: tuple[About, Rows, End] = (
         About(facts),
-        Rows(tables.steps.tobytes(), tables.spans.tobytes(), tables.names),
+        Rows.of(tables),
         End(),
     )
     write_atomically(path, [PREAMBLE, *(encode(frame) for frame in frames)])
@@ -70,6 +78,8 @@ class RunFile:
         self.ended = False
         self.rows: list[Rows] = []
         self._names: list[str] = []
+        self._groups = [ALL_RANKS]
+        self._version = VERSION
         self._offset = 0
 
     def problem(self, cause: str) -> ValueError:
@@ -84,9 +94,20 @@ class RunFile:
             elif isinstance(frame, Rows):
                 self.rows.append(frame)
                 self._names += frame.names
+                self._groups += frame.groups
             else:
                 self.ended = True
         return self._offset > before
+
+    def keep_last(self, steps: int) -> None:
+        """Forget the frames before those steps, but for the newest with a traced step."""
+        counts = np.cumsum([len(rows.steps) // STEP_ROW.itemsize for rows in reversed(self.rows)])
+        first = max(len(self.rows) - 1 - int(np.searchsorted(counts, steps)), 0)
+        traced = (
+            i for i in reversed(range(len(self.rows))) if np.frombuffer(self.rows[i].steps, STEP_ROW)["traced"].any()
+        )
+        newest = next(traced, first)
+        self.rows = self.rows[newest : newest + (newest < first)] + self.rows[first:]
 
     def tables(self) -> Tables:
         try:
@@ -94,9 +115,10 @@ class RunFile:
             spans = np.frombuffer(b"".join(rows.spans for rows in self.rows), SPAN_ROW)
         except ValueError:
             raise self.problem(f"it is damaged (rows of the wrong size). {_AGAIN}") from None
-        if len(spans) and (spans["kind"].max() >= len(KINDS) or spans["name"].max() >= len(self._names)):
+        listed = {"kind": KINDS, "name": self._names, "group": self._groups, "dtype": DTYPES, "purpose": PURPOSES}
+        if len(spans) and any(spans[column].max() >= len(values) for column, values in listed.items()):
             raise self.problem(f"it is damaged (its parts do not fit together). {_AGAIN}")
-        return Tables(steps, spans, tuple(self._names))
+        return Tables(steps, spans, tuple(self._names), tuple(self._groups))
 
     def _frames(self) -> Iterator[About | Rows | End]:
         size = self.path.stat().st_size
@@ -115,7 +137,9 @@ class RunFile:
                     raise self.problem(f"it is damaged (wrong checksum). {_AGAIN}")
                 try:
                     frame = _DECODER.decode(body)
-                except (msgspec.DecodeError, RecursionError) as error:
+                    if self._version == 1 and isinstance(frame, Rows):
+                        frame.steps, frame.spans = from_format_1(frame.steps, frame.spans)
+                except (ValueError, RecursionError) as error:
                     raise self.problem(f"it is damaged ({error}). {_AGAIN}") from None
                 self._offset += _FRAME.size + length
                 yield frame
@@ -127,3 +151,4 @@ class RunFile:
             raise self.problem(
                 f"it has the newer format {version}, and this dplab reads up to {VERSION}. Upgrade dplab."
             )
+        self._version = version

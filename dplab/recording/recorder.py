@@ -1,14 +1,13 @@
 """Recording a training loop that dplab does not run."""
 
-import functools
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -18,25 +17,31 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 from dplab.config.settings import Settings
-from dplab.recording.writer import RankWriter
-from dplab.timeline.observations import BucketLayout
+from dplab.recording.placement import placement_of
+from dplab.recording.writer import RankWriter, WriterThread
+from dplab.timeline.observations import BlindSpots, BucketLayout
 from dplab.tracing import fingerprints, torch_private
-from dplab.tracing.c10d_patch import GradientGroup, tapped
 from dplab.tracing.instruments import Instruments, hardware_of_this_job
-from dplab.tracing.progress import RankProgress
+from dplab.tracing.patches import Patches
 from dplab.tracing.records import StepRecord
+from dplab.tracing.sampling import Sampling
 from dplab.tracing.tracer import GRADIENT_SAMPLING, StepTracer
 from dplab.training.model import describe, trainable
 
-_GRADIENTS_SAMPLED_UNTIL = 8 * GRADIENT_SAMPLING
+_FIRST_TRACED = 16
+_GRADIENTS_SAMPLED_UNTIL = 64
+_BATCHES_COMPARED = 4  # at the start of each epoch
 _MOST_PHASES = 30_000  # in a step; more mean that the optimizer is not the one that steps
 
 
 @contextmanager
-def record(model: nn.Module, optimizer: Any, folder: str | PathLike[str]) -> Iterator[None]:
+def record(
+    model: nn.Module, optimizer: Any, folder: str | PathLike[str], *, trace_every: int | None = None
+) -> Iterator[None]:
     """Time each step of the loop inside, into a new recording in `folder`, for `dplab.load`.
 
     `model` is the DistributedDataParallel or FSDP2 model that the loop calls, compiled or not.
+    All steps have their phases. The first have their collectives too, and then ever fewer, or one in `trace_every`.
     A fault of the recorder ends the recording with one line on stderr; training goes on.
     """
     wrapper = torch_private.uncompiled(model)
@@ -45,140 +50,174 @@ def record(model: nn.Module, optimizer: Any, folder: str | PathLike[str]) -> Ite
             f"record got a {type(wrapper).__name__}; pass the model after DistributedDataParallel(...), "
             "fully_shard(...) or accelerator.prepare(...), in a job started by torchrun."
         )
-    if isinstance(wrapper, DistributedDataParallel) and wrapper.process_group.size() != dist.get_world_size():
-        raise ValueError("This DistributedDataParallel spans only some of the ranks; record needs it to span all.")
     stepping = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wraps the real one
     if not isinstance(stepping, torch.optim.Optimizer):
         raise TypeError(f"record got a {type(optimizer).__name__} as the optimizer; pass the one that the loop steps.")
-    recorder = _Recorder(wrapper)
+    recorder = _Recorder(model, wrapper, Settings(trace_every=trace_every))
     with ExitStack() as attached:
-        recorder.guarded(recorder.attach)(attached, model, stepping, Path(folder).expanduser())
+        recorder.guarded(recorder.attach)(attached, stepping, Path(folder).expanduser())
         try:
             yield
         finally:
-            recorder.guarded(recorder.finish)()
+            recorder.finish()
 
 
 class _Recorder:
     """Turns the loop's calls into the phases of a step, which ends with the optimizer's."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, model: nn.Module, wrapper: Any, settings: Settings) -> None:
+        self._model, self._wrapper, self._settings = model, wrapper, settings
         self._ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
-        self._module = torch_private.uncompiled(self._ddp.module) if self._ddp else wrapper
-        self._parameters = list(trainable(self._module).values())
-        self._failed = self._trained = self._evaluating = self._knows_buckets = False
-        self._step = 0
-        self._sampling = ExitStack()
+        self._failed = self._trained = self._evaluating = self._knows_buckets = self._marking_gradients = False
+        self._step = self._depth = self._compare_batches_until = 0
+        self._sampling = Sampling(_FIRST_TRACED, settings.trace_every)
+        self._gradient_hooks = ExitStack()
+        self._news: deque[object] = deque()  # for the writer
+        self._repeats_epochs = False
+        self._thread: WriterThread | None = None
 
     def guarded(self, function: Callable[..., None]) -> Callable[..., None]:
         def safely(*arguments: Any) -> None:
-            if self._failed:
-                return
-            try:
-                function(*arguments)
-            except Exception as error:
-                self._failed = True
-                with suppress(Exception):  # the disk that is full may hold stderr too
-                    print(
-                        f"dplab.record stopped on rank {dist.get_rank()}, training goes on: {error!r}", file=sys.stderr
-                    )
-                with suppress(Exception):
-                    self._tracer.in_step = False
-                    self._writer.close(whole=False)
+            if not self._failed:
+                try:
+                    function(*arguments)
+                except Exception as error:
+                    self._fail(error)
 
-        return torch.compiler.disable(safely)
+        return safely
 
-    def attach(self, stack: ExitStack, model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-        ddp, device = self._ddp, self._parameters[0].device
-        hardware = hardware_of_this_job(device)
-        self._instruments = instruments = Instruments(device, hardware.backend)
-        self._tracer = tracer = StepTracer(instruments.clock, instruments.lane, RankProgress.private())
-        settings = Settings(**torch_private.options_of(ddp)) if ddp else Settings(strategy="zero3")
+    def _fail(self, error: Exception) -> None:
+        if self._failed:
+            return
+        self._failed = True
+        with suppress(Exception):  # the disk that is full may hold stderr too
+            print(f"dplab.record stopped on rank {dist.get_rank()}, training goes on: {error!r}", file=sys.stderr)
+        with suppress(Exception):
+            self._tracer.in_step = False
+
+    def attach(self, stack: ExitStack, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+        ddp = self._ddp
+        module = torch_private.uncompiled(ddp.module) if ddp else self._wrapper
+        self._placement = placement = placement_of(self._wrapper)
+        self._parameters = list(trainable(module).values()) if ddp else []
+        self._instruments = Instruments(placement.device)
+        self._tracer = tracer = StepTracer(self._instruments.clock, placement.device, on_fault=self._fail)
+        self._has_reducer = bool(ddp and torch_private.has_reducer(ddp))
+        tracer.collectives.number_buckets_of(self._parameters if self._has_reducer else [])
+        settings = self._settings.changed(**(torch_private.options_of(ddp) if ddp else {"strategy": "zero3"}))
+        hardware = hardware_of_this_job(placement.device, placement.backend)
         # No notes: the loop may yet switch the model to training.
-        self._writer = RankWriter(folder, describe(self._module, None).facts(hardware, settings, notes=()))
+        self._writer = RankWriter(folder, describe(module, None).facts(hardware, settings, notes=()))
 
-        stack.enter_context(tapped(tracer, all_reduces_are_buckets=bool(ddp and torch_private.hook_of(ddp))))
-        stack.callback(self._sampling.close)
-        if ddp:
-            real, group = (
-                ddp.process_group,
-                _UncompiledGroup(ddp.process_group, tracer, for_ddp=not torch_private.hook_of(ddp)),
-            )
-            torch_private.set_process_group(ddp, group)
-            stack.callback(torch_private.set_process_group, ddp, real)
-        else:
-            stack.enter_context(instruments.clock.watching_waits(tracer.blocking))
-        for hook in (
-            model.register_forward_pre_hook(self.guarded(self._before_forward), prepend=True, with_kwargs=True),
-            model.register_forward_hook(self.guarded(self._after_forward)),
-            optimizer.register_step_pre_hook(self.guarded(self._before_optimizer)),
-            optimizer.register_step_post_hook(self.guarded(self._end_step)),
-        ):
-            stack.callback(hook.remove)
-        # torch has no hook for the start of backward, which is where the loss ends, nor for a step that is skipped.
-        stack.enter_context(self._around(torch.autograd, "backward", self._before_backward, self._after_backward))
-        stack.enter_context(self._around(torch.GradScaler, "update", lambda: None, self._end_step))
-        stack.enter_context(self._watching_samplers())
-        self._depth = 0
+        self._watch_the_loop(stack.enter_context(tracer.attached(side_streams=not ddp)), optimizer)
+        stack.callback(self._gradient_hooks.close)
+        self._thread = WriterThread(self.guarded(self._write), placement.device)
         self._begin_step()
 
-    def _around(self, owner: object, name: str, before: Callable[[], None], after: Callable[[], None]) -> Any:
-        real, before, after = getattr(owner, name), self.guarded(before), self.guarded(after)
+    def _watch_the_loop(self, patches: Patches, optimizer: torch.optim.Optimizer) -> None:
+        """The model's class is patched, since a hook on the model would go into its copies and pickles."""
 
-        @functools.wraps(real)
-        def watched(*arguments: Any, **keywords: Any) -> Any:
+        def handler(function: Callable[..., None]) -> Callable[..., None]:
+            def unless_capturing(*arguments: Any) -> None:
+                if tracer.in_step and not self._failed:
+                    try:
+                        function(*arguments)
+                    except Exception as error:
+                        self._fail(error)
+
+            torch_private.never_compile(unless_capturing, recursive=True)
+            return unless_capturing
+
+        tracer, model, epochs = self._tracer, self._model, weakref.WeakKeyDictionary[Any, int]()
+        before_forward, after_evaluation = handler(self._before_forward), handler(self._after_evaluation)
+        before_backward, after_backward = handler(self._before_backward), handler(self._after_backward)
+        end_step, on_epoch = handler(self._end_step), handler(self._on_epoch)
+
+        def call(real: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
+            if module is not model or self._depth:
+                return real(module, *arguments, **keywords)
+            if torch.is_grad_enabled():
+                before_forward(arguments, keywords)
+                return real(module, *arguments, **keywords)
+            result = real(module, *arguments, **keywords)
+            after_evaluation()
+            return result
+
+        # torch has no hook for the start of backward, which is where the loss ends, nor for a step that is skipped.
+        def backward(real: Any, *arguments: Any, **keywords: Any) -> Any:
             if self._depth:  # as when checkpointing calls backward inside backward
                 return real(*arguments, **keywords)
-            before()
+            before_backward()
             self._depth += 1
             try:
                 result = real(*arguments, **keywords)
             finally:
                 self._depth -= 1
-            after()
+            after_backward()
             return result
 
-        return patch.object(owner, name, watched)
+        def update(real: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = real(*arguments, **keywords)
+            end_step()
+            return result
 
-    def _watching_samplers(self) -> Any:
-        real, epochs = DistributedSampler.__iter__, weakref.WeakKeyDictionary[Any, int]()
+        def iterate(real: Any, sampler: Any) -> Any:
+            on_epoch(sampler, epochs)
+            return real(sampler)
 
-        def note(sampler: Any) -> None:
-            if epochs.get(sampler) == sampler.epoch:
-                self._writer.builder.update(settings=self._writer.builder.known.settings.changed(set_epoch=False))
-            epochs[sampler] = sampler.epoch
-
-        return patch.object(
-            DistributedSampler, "__iter__", lambda sampler: (self.guarded(note)(sampler), real(sampler))[1]
+        patches.wrap(type(model), "__call__", call)
+        patches.wrap(torch.autograd, "backward", backward)
+        patches.wrap(torch.GradScaler, "update", update)
+        patches.wrap(DistributedSampler, "__iter__", iterate)
+        # An optimizer leaves its hooks out of its copies. The compiler must stop for them, or the step would not end.
+        patches.on_close(
+            optimizer.register_step_pre_hook(torch.compiler.disable(handler(self._before_optimizer))).remove
         )
+        patches.on_close(optimizer.register_step_post_hook(torch.compiler.disable(end_step)).remove)
+
+    def _on_epoch(self, sampler: Any, epochs: weakref.WeakKeyDictionary[Any, int]) -> None:
+        self._repeats_epochs |= epochs.get(sampler) == sampler.epoch
+        epochs[sampler] = sampler.epoch
+        self._compare_batches_until = self._step + _BATCHES_COMPARED
 
     def _begin_step(self) -> None:
         self._trained = False
-        self._sampling.close()
-        self._tracer.begin_step(self._step)
-        self._tracer.enter("data")
+        if self._marking_gradients:
+            self._marking_gradients = False
+            self._gradient_hooks.close()
+        self._tracer.begin_step(self._step, traced=self._sampling.is_traced(self._step), phase="data")
 
-    def _before_forward(self, model: nn.Module, arguments: Any, keywords: Any) -> None:
-        tracer = self._tracer
-        if not torch.is_grad_enabled() or self._depth:
-            return
-        if (self._evaluating and model.training and not self._trained) or tracer.phases > _MOST_PHASES:
+    def _before_forward(self, arguments: Any, keywords: Any) -> None:
+        tracer, training = self._tracer, self._model.training
+        if (self._evaluating and training and not self._trained) or len(tracer.step.phases) > _MOST_PHASES:
             self._leave_out_what_went_before()
-        self._evaluating = not model.training
+        self._evaluating = not training
         if tracer.phase == "forward":
             return
+        step, batch = tracer.step, arguments or keywords
         if tracer.phase == "clip":  # no optimizer came, so that was the next micro-batch being fetched
             tracer.rename_phase("data")
-        elif not self._trained:
-            tracer.note_batch(fingerprints.sample_batch((arguments, keywords)))
-            due = self._step % GRADIENT_SAMPLING == 1 and self._step < _GRADIENTS_SAMPLED_UNTIL
-            if self._ddp and due:
-                self._sampling.enter_context(tracer.marking_gradients(self._parameters))
-        tracer.count(None, fingerprints.leading_size((arguments, keywords)))
+        elif not self._trained and (step.traced or self._step < self._compare_batches_until):
+            self._sample_first_batch((arguments, keywords))
+        if self._placement.spans_all_ranks:
+            step.samples += fingerprints.leading_size(batch) or fingerprints.leading_size(keywords)
         tracer.enter("forward")
 
-    def _after_forward(self, *_: Any) -> None:
-        if not torch.is_grad_enabled() and self._tracer.phase == "data" and not self._trained:
+    def _sample_first_batch(self, batch: Any) -> None:
+        step = self._tracer.step
+        if self._placement.spans_all_ranks:
+            step.batch = fingerprints.sample_batch(batch)
+        if self._has_reducer and self._is_sampled() and self._step < _GRADIENTS_SAMPLED_UNTIL:
+            self._marking_gradients = True
+            self._gradient_hooks.enter_context(self._tracer.marking_gradients(self._parameters))
+
+    def _is_sampled(self) -> bool:
+        """Whether this step also looks at each parameter."""
+        thinned = self._step >= _FIRST_TRACED and (self._settings.trace_every or GRADIENT_SAMPLING) >= GRADIENT_SAMPLING
+        return self._tracer.step.traced and (thinned or self._step % GRADIENT_SAMPLING == 1)
+
+    def _after_evaluation(self) -> None:
+        if self._tracer.phase == "data" and not self._trained:
             self._leave_out_what_went_before()
 
     def _leave_out_what_went_before(self) -> None:
@@ -200,47 +239,61 @@ class _Recorder:
     def _end_step(self, *_: Any) -> None:
         if not self._trained:
             return
-        tracer, ddp = self._tracer, self._ddp
-        if ddp and not self._knows_buckets:
-            self._knows_buckets = torch_private.has_final_buckets(ddp)
-            if self._knows_buckets:
-                self._writer.take(BucketLayout.of(torch_private.bucket_members(ddp), self._parameters))
-            else:
-                tracer.mark_provisional()
-        if ddp and self._step % GRADIENT_SAMPLING == 1:
-            tracer.note_weights(fingerprints.sample_weights(self._parameters))
-        tracer.end_step(self._instruments.memory.read())
-        if tracer.reading_is_due():
-            self._write()
+        step = self._tracer.step
+        if step.traced:
+            self._end_traced_step()
+        self._tracer.end_step()
+        if self._step < _FIRST_TRACED and self._thread:
+            self._thread.wake()
         self._step += 1
         self._begin_step()
 
-    def _write(self, *, wait: bool = False) -> None:
-        for record in self._tracer.finished_steps(wait=wait):
-            if record.step in (0, 1) or record.gradients:
-                self._learn_settings(record)
-            self._writer.take(record)
+    def _end_traced_step(self) -> None:
+        step, ddp = self._tracer.step, self._ddp
+        if ddp and self._has_reducer and not self._knows_buckets:
+            self._knows_buckets = torch_private.has_final_buckets(ddp)
+            step.provisional = not self._knows_buckets
+            if self._knows_buckets:
+                self._news.append(BucketLayout.of(torch_private.bucket_members(ddp), self._parameters))
+        if ddp and self._placement.spans_all_ranks and self._is_sampled():
+            step.weights = fingerprints.sample_weights(self._parameters)
+        if self._step == _FIRST_TRACED - 1:
+            self._sampling.collectives = len(step.collectives)
 
-    def _learn_settings(self, record: StepRecord) -> None:
-        """What the loop does, and no object says."""
-        backwards = {index for index, (name, _) in enumerate(record.phases) if name == "backward"}
-        reducing = {phase for _, phase, _, bucket, *_ in record.collectives if bucket >= 0}
-        settings = self._writer.builder.known.settings
-        changes: dict[str, Any] = {"accumulate": len(backwards)}
-        changes["no_sync"] = len(reducing) <= 1 and not (settings.static_graph and len(backwards) > 1)
-        if not self._ddp:
-            regathers = any(kind == "all_gather" and phase in backwards for kind, phase, *_ in record.collectives)
-            changes["strategy"] = "zero3" if regathers else "zero2"
-        self._writer.builder.update(settings=settings.changed(**changes))
+    def _write(self, wait: bool = False) -> None:
+        """On the writer's thread, but for the last time."""
+        steps, builder = self._tracer.finished_steps(wait=wait), self._writer.builder
+        for step in steps:
+            if step.traced and (step.step in (0, 1) or step.gradients):
+                builder.update(settings=_observed(builder.known.settings, step, sharded=not self._ddp))
+        if self._repeats_epochs and builder.known.settings.set_epoch:
+            builder.update(settings=builder.known.settings.changed(set_epoch=False))
+        if (blind_spots := tuple(self._tracer.blind_spots)) != builder.known.caveats:
+            self._news.append(BlindSpots(blind_spots))
+        peak_bytes = self._instruments.memory.read() if steps else 0
+        news = [self._news.popleft() for _ in range(len(self._news))]
+        self._writer.write([*news, *(step._replace(peak_bytes=peak_bytes) for step in steps)])
 
     def finish(self) -> None:
+        if not self._thread:
+            return
         self._tracer.in_step = False
+        self._thread.stop()
         # After an exception the device may never get to the end of its queue.
-        self._write(wait=sys.exception() is None)
-        self._writer.close()
+        self.guarded(self._write)(sys.exception() is None)
+        try:
+            self._writer.close(whole=not self._failed)
+        except OSError as error:
+            self._fail(error)
 
 
-class _UncompiledGroup(GradientGroup):
-    """A compiled DistributedDataParallel broadcasts its buffers where the compiler is watching."""
-
-    broadcast = torch.compiler.disable(GradientGroup.broadcast)
+def _observed(settings: Settings, step: StepRecord, *, sharded: bool) -> Settings:
+    """What the loop does, and no object says."""
+    backwards = {index for index, phase in enumerate(step.phases) if phase.name == "backward"}
+    reducing = {own.phase for own in step.collectives if own.bucket >= 0}
+    changes: dict[str, Any] = {"accumulate": len(backwards)}
+    changes["no_sync"] = len(reducing) <= 1 and not (settings.static_graph and len(backwards) > 1)
+    if sharded:
+        regathers = any(own.purpose == "weights" and own.phase in backwards for own in step.collectives)
+        changes["strategy"] = "zero3" if regathers else "zero2"
+    return settings.changed(**changes)

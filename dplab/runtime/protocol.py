@@ -55,6 +55,8 @@ class Train(NamedTuple):
     # The order in which an earlier Train saw the gradients arrive. With it, the first step is a steady one.
     ready_order: tuple[int, ...] = ()
     eager: bool = False  # someone is watching: wake the controller for each step
+    # How many steps to time afterwards with the tracer off. None: as many, if tracing may have lengthened them.
+    untraced_steps: int | None = None
     first_step: int = 0  # the number of the first step after the warm-up
     epochs: Epochs | None = None  # if given, it evaluates after each epoch and takes the gradients' norms
 

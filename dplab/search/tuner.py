@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 ROUNDS = 6
 _MORE_ROUNDS = 3  # times as many, if a gain shows and is not yet certain
 _PROFILED_STEPS = 8
+_TRACED_IN_VISIT = 2
 _VISIT_MS = 500.0
 _EQUAL = 0.01  # a smaller gain is a tie, however certain
 _WORTH_A_PLAN = 0.002
@@ -59,12 +60,16 @@ def tune(
     contenders = [default, *candidates]
 
     steps = min(max(round(_VISIT_MS / predictor.run.medians["step_ms"]), 3), 50)
+    # Tracing costs more with more buckets, so the verdict goes by untraced steps wherever there can be any.
+    traced, untraced = (steps, 0) if base.needs_tracing or base.trace_every else (_TRACED_IN_VISIT, steps)
     runs: list[list[Timeline]] = [[] for _ in contenders]
     shuffler = random.Random(base.seed)
     for planned in (rounds, _MORE_ROUNDS * rounds):
         while len(runs[0]) < planned:
             for index in shuffler.sample(range(len(contenders)), len(contenders)):
-                runs[index].append(_measure(lease, contenders[index].changed(steps=steps, warmup=base.settling_steps)))
+                runs[index].append(
+                    _measure(lease, contenders[index].changed(steps=traced, warmup=base.settling_steps), untraced)
+                )
                 progress(sum(map(len, runs)), planned * len(contenders))
         times = [[run.medians["step_ms"] for run in own] for own in runs]
         # Two looks at the data are two chances of a false gain, so each counts as a comparison.
@@ -91,13 +96,12 @@ def _by_cap(predictor: Predictor, default: Settings) -> dict[float, float]:
     }
 
 
-def _measure(lease: WorkerLease, settings: Settings) -> Timeline:
+def _measure(lease: WorkerLease, settings: Settings, untraced_steps: int | None = None) -> Timeline:
     collector = lease.collector(settings)
-    lease.train(collector)
-    if len(collector.steps) < settings.steps:
-        raise Abandoned
+    lease.train(collector, untraced_steps=untraced_steps)
     run = collector.timeline()
-    assert run
+    if not run or len(run.step_numbers) < settings.steps or 0 < len(run.untraced_ms) < (untraced_steps or 0):
+        raise Abandoned
     return run
 
 

@@ -49,13 +49,15 @@ class _SpanBuilder:
         codes = [self._names.setdefault(name, len(self._names)) for name in names or [kind]]
         rows = np.zeros((len(self._ranks), len(codes)), SPAN_ROW)
         columns = {"rank": self._ranks, "kind": KIND[kind], "name": codes, "start_ms": start, "end_ms": end}
-        for column, values in ({"bucket": -1, "order": -1} | columns | rest).items():
+        for column, values in ({"bucket": -1, "order": -1, "peer": -1} | columns | rest).items():
             rows[column] = values
         self._parts.append(rows)
 
     def tables(self, step_ms: float, samples: int) -> Tables:
         spans = np.hstack(self._parts).ravel()
-        steps = np.array([(rank, 0, 0.0, step_ms, np.nan, samples, 0, 0, 0) for rank in self._ranks[:, 0]], STEP_ROW)
+        steps = np.array(
+            [(rank, 0, 0.0, step_ms, np.nan, samples, 0, 0, 0, True) for rank in self._ranks[:, 0]], STEP_ROW
+        )
         return Tables(steps, spans[np.lexsort((spans["start_ms"], spans["rank"]))], tuple(self._names))
 
 

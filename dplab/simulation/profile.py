@@ -1,7 +1,8 @@
 """What one run says about the model itself, with the effects of its own link and buckets taken out."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -54,10 +55,10 @@ def expected_maximum(count: int) -> float:
 
 
 def profile_of(run: Timeline) -> Profile:
-    facts, tables = run.facts, _steady(run)
+    facts, tables = run.facts, _without_tracing_cost(run, _steady(run))
     accumulate = facts.settings.accumulate
     ranks = len(np.unique(tables.steps["rank"]))
-    times = {name: column.reshape(-1, ranks) for name, column in metrics.per_rank_step(tables).items()}
+    times = {name: column.reshape(-1, ranks) for name, column in metrics.per_rank_step(tables, facts).items()}
 
     # [step, rank, phase]; the step waits for its slowest rank, whichever that is.
     phases = np.stack([times["data_ms"], times["forward_ms"], times["backward_ms"]], -1) / accumulate
@@ -91,7 +92,7 @@ def profile_of(run: Timeline) -> Profile:
     broadcasts = first[is_kind(first, "broadcast") & (first["rank"] == first["rank"][0])]
     return Profile(
         network=network,
-        step_ms=step_ms,
+        step_ms=run.medians["step_ms"] if len(run.untraced_ms) else step_ms,
         tail_error_ms=0.0 if network.idle else tail_ms - replayed.tail_ms,
         data_ms=float(data_ms),
         forward_ms=float(forward_ms),
@@ -104,6 +105,17 @@ def profile_of(run: Timeline) -> Profile:
         jitter_ms=_jitter_ms(totals),
         buffer_bytes=broadcasts["nbytes"][: len(broadcasts) // facts.settings.grad_syncs_per_step].tolist(),
     )
+
+
+def _without_tracing_cost(run: Timeline, tables: Tables) -> Tables:
+    """Where in a traced step its extra time went is unknown, so all of it shrinks alike."""
+    ratio = run.medians["step_ms"] / np.median(Timeline(run.facts, tables).step_ms) if len(run.untraced_ms) else 1.0
+    if ratio >= 1:
+        return tables
+    steps, spans = tables.steps.copy(), tables.spans.copy()
+    for table, column in itertools.product((steps, spans), ("start_ms", "end_ms")):
+        table[column] *= ratio
+    return replace(tables, steps=steps, spans=spans)
 
 
 def _steady(run: Timeline) -> Tables:
@@ -121,10 +133,17 @@ def _steady(run: Timeline) -> Tables:
         if facts.origin == "imported":
             raise ValueError("This trace shows no DDP buckets and their sizes; record it with record_shapes=True.")
         raise ValueError("This run has no step on DDP's final buckets; measure more steps, and not with warmup=0.")
-    tables = tables.last(_STEPS_USED)
+    tables = tables.last_traced(_STEPS_USED)
+    if tables.spans["group"][tables.spans["bucket"] >= 0].any() and any(
+        0 < len(group.ranks) < facts.hardware.world_size for group in tables.groups
+    ):
+        raise ValueError("This run's buckets go to only some of the ranks, which cannot be predicted; measure it.")
     spans, ranks = tables.spans, len(np.unique(tables.steps["rank"]))
     others = spans[
-        is_kind(spans, *COLLECTIVES) & ~is_kind(spans, "broadcast") & (spans["bucket"] < 0) & ~tables.provisional()
+        is_kind(spans, *COLLECTIVES)
+        & ~is_kind(spans, "broadcast", "barrier")
+        & (spans["bucket"] < 0)
+        & ~tables.provisional()
     ]
     if len(large := others[(others["nbytes"] > _NEGLIGIBLE_BYTES) | ~is_kind(others, "all_reduce")]):
         raise ValueError(
@@ -137,7 +156,8 @@ def _steady(run: Timeline) -> Tables:
 
     numbers, queued = np.unique(tables.steps["step"]), is_kind(spans, "queued") & (spans["bucket"] >= 0)
     regular = (
-        (per_step(is_kind(spans, "backward")) == settings.accumulate)
+        (tables.steps["traced"][::ranks])
+        & (per_step(is_kind(spans, "backward")) == settings.accumulate)
         & (per_step(is_kind(spans, "queued")) == len(facts.buckets) * settings.grad_syncs_per_step)
         & (per_step(queued, spans["nbytes"][queued]) == sum(facts.bucket_bytes()) * settings.grad_syncs_per_step)
     )
@@ -145,8 +165,7 @@ def _steady(run: Timeline) -> Tables:
         raise ValueError(
             "No step of this run sends DDP's plain buckets, as under a hook of its own; measure without it."
         )
-    steps, spans = (table[np.isin(table["step"], numbers[regular])] for table in (tables.steps, spans))
-    return Tables(steps, spans, tables.names)
+    return tables.among(numbers[regular])
 
 
 def _bucket_ready_ms(tables: Tables, ranks: int, buckets: int) -> Floats:
@@ -227,7 +246,7 @@ def _fitted_link(facts: RunMetadata, tables: Tables) -> Link:
     largest = [*np.argsort(nbytes)[-32:].tolist(), len(nbytes) - 1]
     rates = [nbytes[b] / max(float(np.median(transfer_ms[collectives["bucket"] == b])), 1e-6) for b in largest]
     # gloo runs two at once, which share the link: then only their sum shows its rate.
-    all_ms = metrics.per_rank_step(tables)["transfer_ms"].sum()
+    all_ms = metrics.per_rank_step(tables, facts)["transfer_ms"].sum()
     rates.append(collectives["nbytes"].sum() / max(all_ms, 1e-6))
     return Link(
         gbps=max(rates) * bus_factor("all_reduce", facts.hardware.world_size) * 8e-6,

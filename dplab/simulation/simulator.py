@@ -84,7 +84,7 @@ class Predictor:
     def like(self, settings: Settings) -> Settings:
         """The run's settings, changed to give the same step as `settings`."""
         own = self.run.settings
-        return self.settings(**vars(replace(settings, steps=own.steps, warmup=own.warmup)))
+        return self.settings(**vars(replace(settings, steps=own.steps, warmup=own.warmup, trace_every=own.trace_every)))
 
     def network(self, settings: Settings, world_size: int | None = None) -> Network:
         facts, own = self.run.facts, self.profile.network
@@ -191,6 +191,7 @@ class Predictor:
             buckets=outcome.layout,
             gradient_shares=tuple((self.profile.ready_ms / max(self.profile.backward_ms, 1e-9)).tolist()),
             has_loss=False,
+            untraced_step_ms=(),
             clock_error_ms=0.0,
             notes=facts.notes
             if facts.origin == "predicted"

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from dplab.timeline.metrics import Floats
+from dplab.timeline.metrics import Floats, collective_keys
 from dplab.timeline.tables import Table, Tables, is_kind
 
 _STEPS_FOR_EACH_OFFSET = 100  # clocks drift, so a long run gets a new offset this often
@@ -19,6 +19,7 @@ def merge(parts: Mapping[int, Tables], clocks: Mapping[int, Hashable]) -> tuple[
     ranks = sorted(parts)
     common = reduce(np.intersect1d, (parts[rank].steps["step"] for rank in ranks))
     names = {name: code for code, name in enumerate(dict.fromkeys(n for rank in ranks for n in parts[rank].names))}
+    groups = {own: code for code, own in enumerate(dict.fromkeys(g for rank in ranks for g in parts[rank].groups))}
     steps: list[Table] = []
     spans: list[Table] = []
     errors = []
@@ -27,6 +28,7 @@ def merge(parts: Mapping[int, Tables], clocks: Mapping[int, Hashable]) -> tuple[
         part = parts[rank]
         own_steps, own_spans = (table[np.isin(table["step"], common)] for table in (part.steps, part.spans))
         own_spans["name"] = np.array([names[name] for name in part.names], np.int32)[own_spans["name"]]
+        own_spans["group"] = np.array([groups[own] for own in part.groups], np.uint16)[own_spans["group"]]
         if clocks[rank] not in offsets and len(common):
             at, offset, error = _offsets(spans[0], own_spans)
             if error is None:  # all that is left is to let the first steps start together
@@ -40,7 +42,10 @@ def merge(parts: Mapping[int, Tables], clocks: Mapping[int, Hashable]) -> tuple[
         steps.append(own_steps)
         spans.append(own_spans)
     origin = min((own["start_ms"][0] for own in steps if len(own)), default=0.0)
-    tables = Tables(_interleaved(steps, origin), _interleaved(spans, origin), tuple(names))
+    traced = np.all([own["traced"] for own in steps], axis=0)
+    for own in steps:
+        own["traced"] = traced
+    tables = Tables(_interleaved(steps, origin), _interleaved(spans, origin), tuple(names), tuple(groups))
     return tables, None if None in errors else max(filter(None, errors), default=0.0)
 
 
@@ -63,8 +68,8 @@ def _offsets(reference: Table, own: Table) -> tuple[Floats, Floats, float | None
     from both sides. Within the bounds, ranks are taken to finish together.
     """
     theirs, ours = (table[is_kind(table, "all_reduce", "all_gather", "reduce_scatter")] for table in (reference, own))
-    keys = ((table["step"].astype(np.int64) << 32) + table["order"] for table in (theirs, ours))
-    _, their_rows, our_rows = np.intersect1d(*keys, return_indices=True)
+    their_keys, our_keys = np.split(collective_keys(np.concatenate([theirs, ours])), [len(theirs)])
+    _, their_rows, our_rows = np.intersect1d(their_keys, our_keys, return_indices=True)
     theirs, ours = theirs[their_rows], ours[our_rows]
     if not len(ours):
         return np.zeros(0), np.zeros(0), None

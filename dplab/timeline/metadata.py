@@ -86,6 +86,8 @@ class RunMetadata(ModelMetadata, frozen=True, kw_only=True):
     has_loss: bool = False  # the steps hold the loss, so a NaN there is the loss's own
     kernel_overlap: dict[int, float] = {}  # of a trace, by rank, as HolisticTraceAnalysis defines it
     calibration: Link | None = None  # the real link, if the lab had been calibrated
+    hidden_waits: tuple[str, ...] = ()  # phases, besides backward, whose length means nothing in an untraced step
+    untraced_step_ms: tuple[float, ...] = ()  # of the same batches once more, with the tracer off
     clock_error_ms: float = 0.0
     notes: tuple[str, ...] = ()  # about the model and the machine, so a prediction inherits them
     caveats: tuple[str, ...] = ()  # about how these very steps were measured

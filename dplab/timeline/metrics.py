@@ -10,6 +10,9 @@ from dplab.timeline.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+# Without its buckets, backward cannot be told from the wait for them.
+_NEED_TRACING = ("backward_ms", "copy_out_ms", "comm_ms", "transfer_ms", "peer_wait_ms", "exposed_ms",
+                "exposed_transfer_ms", "overlap", "sent_bytes")  # fmt: skip
 _OF_LARGEST_RANK = ("sent_bytes", "peak_bytes")
 
 
@@ -56,9 +59,20 @@ def intervals_of(tables: Tables, *kinds: str) -> Intervals:
     return Intervals(_step_rows(tables, spans), spans["start_ms"], spans["end_ms"])
 
 
+def collective_keys(collectives: Table) -> NDArray[np.int64]:
+    """Equal for the ranks' spans of one collective."""
+    keys = (collectives["step"].astype(np.int64) << 32) + collectives["order"]
+    if not collectives["group"].any() and collectives["peer"].max(initial=-1) < 0:
+        return keys
+    rank, peer, receives = collectives["rank"].astype(np.int64), collectives["peer"], is_kind(collectives, "recv")
+    pair = np.where(peer < 0, 0, 1 + np.where(receives, (peer.astype(np.int64) << 20) + rank, (rank << 20) + peer))
+    _, channel = np.unique((pair << 16) + collectives["group"], return_inverse=True)
+    return np.unique(keys, return_inverse=True)[1] * (channel.max() + 1) + channel
+
+
 def transfer_starts(collectives: Table) -> Floats:
-    """When the last rank joined each collective, held within this rank's own span."""
-    _, which = np.unique((collectives["step"].astype(np.int64) << 32) + collectives["order"], return_inverse=True)
+    """When the last rank of its group joined each collective, held within this rank's own span."""
+    _, which = np.unique(collective_keys(collectives), return_inverse=True)
     last_join = np.full(len(collectives), -np.inf)
     np.maximum.at(last_join, which, collectives["start_ms"])
     starts: Floats = np.minimum(last_join[which], collectives["end_ms"])
@@ -74,25 +88,34 @@ def exposed(tables: Tables) -> Intervals:
     return union(intervals_of(tables, *COLLECTIVES), without=computing(tables))
 
 
-def sent_bytes(tables: Tables, facts: RunMetadata) -> Floats:
-    """What each rank puts on its link, by the usual ring algorithms. Rank 0 is the root of a gather or scatter."""
-    spans, world_size = tables.spans[is_kind(tables.spans, *COLLECTIVES)], facts.hardware.world_size
-    share = (world_size - 1) / world_size
-    factors = {
-        "all_reduce": (2 * share,) * 2,
+def _share_sent(size: int) -> list[tuple[float, float]]:
+    """For each kind, the multiple of its bytes that a rank of a group sends, and that its root does."""
+    share = (size - 1) / size
+    special = {
+        "all_reduce": (2 * share, 2 * share),
         "gather": (1, 0),
-        "scatter": (0, world_size - 1),
+        "scatter": (0, size - 1),
         "send": (1, 1),
         "recv": (0, 0),
     }
-    by_kind = np.array([factors.get(kind, (share, share)) for kind in KINDS], np.float64)
-    sent = spans["nbytes"] * by_kind[spans["kind"], (spans["rank"] == 0).astype(np.intp)]
+    return [special.get(kind, (share, share)) for kind in KINDS]
+
+
+def sent_bytes(tables: Tables, facts: RunMetadata) -> Floats:
+    """What each rank puts on its link, by the usual ring algorithms. A group's first rank is taken as its root."""
+    spans, world_size = tables.spans[is_kind(tables.spans, *COLLECTIVES)], facts.hardware.world_size
+    factors = np.array([_share_sent(len(group.ranks) or world_size) for group in tables.groups])
+    roots = np.array([group.ranks[0] if group.ranks else 0 for group in tables.groups])
+    sent = (
+        spans["nbytes"]
+        * factors[spans["group"], spans["kind"], (spans["rank"] == roots[spans["group"]]).astype(np.intp)]
+    )
     rows = _step_rows(tables, spans)
     totals = np.bincount(rows, sent, len(tables.steps)).astype(np.float64).round()
     if facts.origin == "imported" and world_size > 1:  # a trace may lack the sizes, or the collectives themselves
         totals[rows[(spans["nbytes"] == 0) & ~is_kind(spans, "other", "recv")]] = np.nan
         totals[totals == 0] = np.nan
-    return totals
+    return np.where(tables.steps["traced"], totals, np.nan)
 
 
 def counts(tables: Tables, facts: RunMetadata) -> dict[str, NDArray[Any]]:
@@ -102,14 +125,20 @@ def counts(tables: Tables, facts: RunMetadata) -> dict[str, NDArray[Any]]:
     return known | {"sent_bytes": sent_bytes(tables, facts)}
 
 
-def per_rank_step(tables: Tables) -> dict[str, Floats]:
-    """Each time metric, for every row of the table of steps."""
+def need_tracing(facts: RunMetadata) -> tuple[str, ...]:
+    """The metrics that are unknown in a step that is not traced."""
+    return *_NEED_TRACING, *(f"{phase}_ms" for phase in facts.hidden_waits)
+
+
+def per_rank_step(tables: Tables, facts: RunMetadata) -> dict[str, Floats]:
+    """Each time metric, for every row of the table of steps. In a step that is not traced, most are unknown."""
     rows = len(tables.steps)
     comm, blocked = intervals_of(tables, *COLLECTIVES), intervals_of(tables, "blocked")
     joined = transfer_starts(tables.spans[is_kind(tables.spans, *COLLECTIVES)])
     transfers, busy = Intervals(comm.row, joined, comm.end), computing(tables)
     comm_ms, transfer_ms = union(comm).total(rows), union(transfers).total(rows)
-    return {
+    unknown = need_tracing(facts)
+    times = {
         "step_ms": tables.steps["end_ms"] - tables.steps["start_ms"],
         **{f"{kind}_ms": union(intervals_of(tables, kind), without=blocked).total(rows) for kind in COMPUTE},
         "comm_ms": comm_ms,
@@ -118,11 +147,15 @@ def per_rank_step(tables: Tables) -> dict[str, Floats]:
         "exposed_ms": union(comm, without=busy).total(rows),
         "exposed_transfer_ms": union(transfers, without=busy).total(rows),
     }
+    return {
+        name: np.where(tables.steps["traced"], own, np.nan) if name in unknown else own for name, own in times.items()
+    }
 
 
 def work_ms(times: dict[str, Floats]) -> Floats:
-    """All that a rank spends on anything but waiting for communication."""
-    return times["step_ms"] - times["exposed_ms"]
+    """All that a rank spends on anything but waiting for communication. If not traced, the phases that are known."""
+    outside_backward = np.nansum([times["data_ms"], times["forward_ms"], times["optimizer_ms"]], axis=0)
+    return np.where(np.isnan(times["exposed_ms"]), outside_backward, times["step_ms"] - times["exposed_ms"])
 
 
 def lateness(times: dict[str, Floats], ranks: int) -> Floats:
@@ -131,9 +164,9 @@ def lateness(times: dict[str, Floats], ranks: int) -> Floats:
     return (work - np.quantile(work, 0.5, axis=1, method="lower", keepdims=True)).clip(0)
 
 
-def breakdown(by_step: dict[str, Floats], ordinary: NDArray[np.bool_]) -> dict[str, float]:
-    """The median step, shared out as the `ordinary` steps are on average."""
-    mean = {name: float(column[ordinary].mean()) for name, column in by_step.items()}
+def breakdown(by_step: dict[str, Floats], rows: Indices, step_ms: float) -> dict[str, float]:
+    """`step_ms`, shared out as the steps in `rows` are on average. What they do not show is "other"."""
+    mean = {name: float(np.nan_to_num(column[rows].mean())) for name, column in by_step.items()}
     parts = {
         "compute": sum(mean[f"{kind}_ms"] for kind in COMPUTE if kind != "data"),
         "exposed transfer": mean["exposed_transfer_ms"],
@@ -141,7 +174,7 @@ def breakdown(by_step: dict[str, Floats], ordinary: NDArray[np.bool_]) -> dict[s
         "data": mean["data_ms"],
     }
     parts["other"] = max(mean["step_ms"] - sum(parts.values()), 0.0)
-    scale = float(np.median(by_step["step_ms"])) / max(sum(parts.values()), 1e-9)
+    scale = step_ms / max(sum(parts.values()), 1e-9)
     return {name: ms * scale for name, ms in parts.items()}
 
 
@@ -152,7 +185,7 @@ def per_step(steps: Table, by_rank: dict[str, Floats], world_size: int) -> dict[
     means = {name: np.add.reduceat(column, firsts) / ranks for name, column in columns.items()}
     hidden = means["comm_ms"] - means["exposed_ms"]
     # With no communication there is nothing left to hide.
-    overlap = np.divide(hidden, means["comm_ms"], out=np.ones_like(hidden), where=means["comm_ms"] > 0)
+    overlap = np.divide(hidden, means["comm_ms"], out=np.ones_like(hidden), where=means["comm_ms"] != 0)
     means["overlap"] = overlap.clip(0, 1)
     means["samples_per_s"] = means.pop("samples") * world_size / means["step_ms"] * 1e3
     for name in _OF_LARGEST_RANK:

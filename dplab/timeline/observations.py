@@ -39,3 +39,11 @@ class BucketLayout(NamedTuple):
 class HeldMemory(NamedTuple):
     memory: Memory
     moments: int
+
+
+class UntracedSteps(NamedTuple):
+    step_ms: list[float]
+
+
+class BlindSpots(NamedTuple):
+    reasons: tuple[str, ...]

@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 COMPUTE = ("data", "forward", "backward", "copy_out", "optimizer")
 COLLECTIVES = (
@@ -21,11 +21,18 @@ COLLECTIVES = (
     "recv",
     "all_to_all",
     "other",
+    "barrier",
 )
 # `blocked` lies inside a compute span, where that stood still for a collective.
 # Saved runs store positions in this tuple: only ever append to it.
 KINDS = (*COMPUTE, "blocked", "queued", *COLLECTIVES)
 KIND = {kind: code for code, kind in enumerate(KINDS)}
+
+# These too are stored by position. The first stands for unknown.
+PURPOSES = ("", "gradients", "weights", "buffers", "internal", "own")
+DTYPES = ("", "float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8", "int8", "int16", "bool",
+          "complex64", "complex128", "float8_e4m3fn", "float8_e5m2")  # fmt: skip
+_PURPOSE, _DTYPE = ({name: code for code, name in enumerate(names)} for names in (PURPOSES, DTYPES))
 
 _SPANS_IN_PIECE = 50_000
 
@@ -33,12 +40,23 @@ Table = NDArray[Any]
 
 STEP_ROW = np.dtype(
     [("rank", "<i4"), ("step", "<i4"), ("start_ms", "<f8"), ("end_ms", "<f8"), ("loss", "<f8"),
-     ("samples", "<i8"), ("peak_bytes", "<i8"), ("batch_hash", "<u4"), ("weights_hash", "<u4")]
+     ("samples", "<i8"), ("peak_bytes", "<i8"), ("batch_hash", "<u4"), ("weights_hash", "<u4"), ("traced", "?")]
 )  # fmt: skip
 SPAN_ROW = np.dtype(
     [("rank", "<i4"), ("step", "<i4"), ("kind", "u1"), ("name", "<i4"), ("start_ms", "<f8"),
-     ("end_ms", "<f8"), ("nbytes", "<i8"), ("bucket", "<i4"), ("order", "<i4")]
+     ("end_ms", "<f8"), ("nbytes", "<i8"), ("bucket", "<i4"), ("order", "<i4"),
+     ("group", "<u2"), ("dtype", "u1"), ("purpose", "u1"), ("peer", "<i4")]
 )  # fmt: skip
+
+
+class Group(NamedTuple):
+    """A process group. Two with the same ranks still have their own queues, so the name counts too."""
+
+    name: str
+    ranks: tuple[int, ...]
+
+
+ALL_RANKS = Group("", ())  # the default group
 
 
 class Span(NamedTuple):
@@ -48,7 +66,11 @@ class Span(NamedTuple):
     end_ms: float
     nbytes: int = 0
     bucket: int = -1
-    order: int = -1  # a collective's place in its step, the same on every rank
+    order: int = -1  # a collective's sequence number in its group and step, the same on every rank
+    group: Group = ALL_RANKS
+    dtype: str = ""
+    purpose: str = ""
+    peer: int = -1  # the other end of a send or receive
 
 
 class RankStep(NamedTuple):
@@ -63,28 +85,51 @@ class RankStep(NamedTuple):
     peak_bytes: int = 0
     batch_hash: int = 0
     weights_hash: int = 0
+    traced: bool = True  # else its spans hold only the collectives that blocked the host
 
 
 @dataclass(frozen=True)
 class Tables:
-    """`steps` is sorted by step, then rank; `spans` likewise. A span's name is an index into `names`."""
+    """`steps` is sorted by step, then rank; `spans` likewise. A span's name and group are indices into these."""
 
     steps: Table
     spans: Table
     names: tuple[str, ...]
+    groups: tuple[Group, ...] = (ALL_RANKS,)
 
     @classmethod
-    def of(cls, rank_steps: Iterable[RankStep], names: dict[str, int] | None = None) -> "Tables":
-        """`names` gives the codes of names that are already known, and gains the new ones."""
-        names = {} if names is None else names
+    def of(
+        cls, rank_steps: Iterable[RankStep], names: dict[str, int] | None = None, groups: dict[Group, int] | None = None
+    ) -> "Tables":
+        """`names` and `groups` give the codes of those that are already known, and gain the new ones."""
+        names, groups = {} if names is None else names, groups or {ALL_RANKS: 0}
         steps, spans = [], []
         for rank, step, start, end, own, *rest in sorted(rank_steps, key=lambda row: (row.step, row.rank)):
             steps.append((rank, step, start, end, *rest))
-            spans += [(rank, step, KIND[s[0]], names.setdefault(s[1], len(names)), *s[2:]) for s in own]
-        return cls(np.array(steps, STEP_ROW), np.array(spans, SPAN_ROW), tuple(names))
+            spans += [
+                (
+                    rank, step, KIND[kind], names.setdefault(name, len(names)), a, b, nbytes, bucket, order,
+                    groups.setdefault(group, len(groups)), _DTYPE.get(dtype, 0), _PURPOSE[purpose], peer,
+                )
+                for kind, name, a, b, nbytes, bucket, order, group, dtype, purpose, peer in own
+            ]  # fmt: skip
+        return cls(np.array(steps, STEP_ROW), np.array(spans, SPAN_ROW), tuple(names), tuple(groups))
 
     def only(self, step: int) -> "Tables":
         return self._between(step, step + 1)
+
+    def among(self, numbers: ArrayLike) -> "Tables":
+        steps, spans = (table[np.isin(table["step"], numbers)] for table in (self.steps, self.spans))
+        return replace(self, steps=steps, spans=spans)
+
+    def last_traced(self, count: int) -> "Tables":
+        """The last steps that were traced; if none was, the last steps."""
+        if self.steps["traced"].all() or not self.steps["traced"].any():
+            return self.last(count)
+        return self.among(np.unique(self.steps["step"][self.steps["traced"]])[-count:])
+
+    def group_ranks(self, world_size: int) -> list[tuple[int, ...]]:
+        return [group.ranks or tuple(range(world_size)) for group in self.groups]
 
     def last(self, count: int) -> "Tables":
         numbers = np.unique(self.steps["step"])
@@ -105,7 +150,7 @@ class Tables:
             # NumPy's own search would first copy the whole column.
             return table[bisect_left(table["step"], first) : bisect_left(table["step"], end)]
 
-        return Tables(rows(self.steps), rows(self.spans), self.names)
+        return replace(self, steps=rows(self.steps), spans=rows(self.spans))
 
 
 def is_kind(spans: Table, *kinds: str) -> NDArray[np.bool_]:

@@ -1,6 +1,6 @@
 """What happened in a run, or would."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -18,7 +18,7 @@ from dplab.timeline import metrics
 from dplab.timeline.memory import PARTS
 from dplab.timeline.metadata import RunMetadata
 from dplab.timeline.remarks import remarks
-from dplab.timeline.tables import KINDS, Tables
+from dplab.timeline.tables import COLLECTIVES, DTYPES, KINDS, PURPOSES, Tables, is_kind
 from dplab.units import format_ms, plural
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _STALL = 1.5  # times the median step
 _STALLS_MATTER = 0.1  # of the median step
 _FIRST_STEPS = 3
+_FEWEST_UNTRACED = 5
+_NOTICEABLY_LONGER = 0.02
 
 
 class Timeline:
@@ -73,7 +75,12 @@ class Timeline:
         text = {
             "kind": np.array(KINDS, object)[spans["kind"]],
             "name": np.array(self.tables.names, object)[spans["name"]],
+            "dtype": np.array([own or None for own in DTYPES], object)[spans["dtype"]],
+            "purpose": np.array([own or None for own in PURPOSES], object)[spans["purpose"]],
         }
+        groups = np.fromiter([*self.tables.group_ranks(self.world_size), None], object)
+        text["group"] = groups[np.where(is_kind(spans, "queued", *COLLECTIVES), spans["group"].astype(np.intp), -1)]
+        text["purpose"][spans["bucket"] >= 0] = "gradients"  # of which traces, predictions and format 1 say no more
         return _frame({name: text.get(name, spans[name]) for name in spans.dtype.names or ()})
 
     @cached_property
@@ -108,7 +115,10 @@ class Timeline:
     @cached_property
     def per_rank_step(self) -> dict[str, metrics.Floats]:
         # In pieces that stay in the cache, which also bounds the memory that a long recording needs.
-        pieces = [metrics.per_rank_step(piece) | metrics.counts(piece, self.facts) for piece in self.tables.pieces()]
+        pieces = [
+            metrics.per_rank_step(piece, self.facts) | metrics.counts(piece, self.facts)
+            for piece in self.tables.pieces()
+        ]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
     @cached_property
@@ -127,7 +137,9 @@ class Timeline:
 
     def breakdown(self) -> dict[str, float]:
         """Where a step's ms go. All but `stalls` add up to the median step."""
-        return metrics.breakdown(self.per_step, ~self.stalls) | {"stalls": self._stalls_add_ms}
+        rows = self.nearest_traced[~self.stalls]
+        rows = rows if self.stalls[rows].all() else rows[~self.stalls[rows]]
+        return metrics.breakdown(self.per_step, rows, self.medians["step_ms"]) | {"stalls": self._stalls_add_ms}
 
     @cached_property
     def step_ms(self) -> metrics.Floats:
@@ -136,12 +148,49 @@ class Timeline:
         return (steps["end_ms"] - steps["start_ms"]).reshape(len(self.step_numbers), -1).mean(1)
 
     @cached_property
+    def traced(self) -> NDArray[np.bool_]:
+        """For each step, whether all its collectives were timed."""
+        return np.asarray(self.tables.steps["traced"].reshape(len(self.step_numbers), -1).all(1))
+
+    @cached_property
+    def nearest_traced(self) -> metrics.Indices:
+        """For each step, the row of the traced step that stands in for it. Early ones would else count too much."""
+        rows, traced = np.arange(len(self.traced)), np.flatnonzero(self.traced)
+        return traced[np.searchsorted((traced[1:] + traced[:-1]) / 2, rows)] if len(traced) else rows
+
+    @cached_property
+    def untraced_ms(self) -> metrics.Floats:
+        """The lengths of steps that tracing did not touch. Empty where there are too few to go by."""
+        own = self.step_ms[~self.traced]
+        return np.array(self.facts.untraced_step_ms or (own if len(own) >= _FEWEST_UNTRACED else ()), np.float64)
+
+    @property
+    def timed_ms(self) -> metrics.Floats:
+        """The steps that the step time is the median of: untraced ones, if there are any."""
+        return self.untraced_ms if len(self.untraced_ms) else self.step_ms
+
+    def tracing_note(self, step: int) -> str:
+        """What a reader of that step's chart should know about its length."""
+        row = self.step_numbers.index(step)
+        if not self.traced[row]:
+            return "not traced: its phases include the waits for collectives that are not drawn"
+        excess = self.step_ms[row] / self.medians["step_ms"] - 1 if len(self.untraced_ms) else 0.0
+        untraced = format_ms(self.medians["step_ms"])
+        return f"traced, and {excess:.0%} longer than the untraced median of {untraced}" * bool(
+            excess > _NOTICEABLY_LONGER
+        )
+
+    @cached_property
     def medians(self) -> dict[str, float]:
         """The numbers of `summary`, without pandas."""
         numbers = {
-            name: float(np.median(own)) for name, own in self.per_step.items() if name != "loss" or self.has_loss
+            name: float(np.median(own[self.nearest_traced] if name in metrics.need_tracing(self.facts) else own))
+            for name, own in self.per_step.items()
+            if name != "loss" or self.has_loss
         }
-        return numbers | {"peak_bytes": float(self.per_step["peak_bytes"].max())}
+        step_ms = float(np.median(self.timed_ms))
+        numbers["samples_per_s"] *= numbers["step_ms"] / step_ms
+        return numbers | {"step_ms": step_ms, "peak_bytes": float(self.per_step["peak_bytes"].max())}
 
     @cached_property
     def has_loss(self) -> bool:
@@ -163,15 +212,25 @@ class Timeline:
 
     @cached_property
     def typical_step(self) -> int:
-        """The step of median length, which charts show unless asked for another."""
+        """The traced step of median length, which charts show unless asked for another."""
         provisional = np.isin(self.step_numbers, self.tables.spans["step"][self.tables.provisional()])
-        rows = np.flatnonzero(~provisional | provisional.all())
+        rows = next(
+            own for own in map(np.flatnonzero, (self.traced & ~provisional, self.traced, ~self.traced)) if len(own)
+        )
         return self.step_numbers[rows[np.argsort(self.step_ms[rows], kind="stable")[(len(rows) - 1) // 2]]]
+
+    @cached_property
+    def _usual_ms(self) -> metrics.Floats:
+        """For each step, the median of its own kind: a traced step is no stall for being longer than the others."""
+        usual = np.full(len(self.step_ms), np.median(self.step_ms))
+        if len(self.untraced_ms) and self.traced.any():
+            usual[self.traced] = np.median(self.step_ms[self.traced])
+        return usual
 
     @cached_property
     def stalls(self) -> NDArray[np.bool_]:
         """For each step, whether it took far longer than the median, and not for being one of the first."""
-        return (self.step_ms > _STALL * np.median(self.step_ms)) & (np.array(self.step_numbers) >= _FIRST_STEPS)
+        return (self.step_ms > _STALL * self._usual_ms) & (np.array(self.step_numbers) >= _FIRST_STEPS)
 
     @cached_property
     def stall_ms(self) -> float:
@@ -181,7 +240,7 @@ class Timeline:
 
     @property
     def _stalls_add_ms(self) -> float:
-        return float((self.step_ms[self.stalls] - np.median(self.step_ms)).sum()) / len(self.step_ms)
+        return float((self.step_ms - self._usual_ms)[self.stalls].sum()) / len(self.step_ms)
 
     def balanced_link(self) -> Link:
         """The link on which sending the gradients would take as long as computing them: where buckets matter most."""
@@ -213,10 +272,10 @@ class Timeline:
     @property
     def headline(self) -> str:
         numbers, count = self.medians, len(self.step_numbers)
-        step, comm, exposed = (format_ms(numbers[name]) for name in ("step_ms", "comm_ms", "exposed_ms"))
+        seen = f"{format_ms(numbers['comm_ms'])}, {format_overlap(numbers)}" if self.traced.any() else "not seen"
         what = f"Median of {count:,} steps" if count > 1 else "Step"
         stalls = f" Stalls add {format_ms(self.stall_ms)} a step." if self.stall_ms else ""
-        return f"{what}: {step}, communication {comm}, exposed {exposed}, overlap {numbers['overlap']:.0%}.{stalls}"
+        return f"{what}: {format_ms(numbers['step_ms'])}, communication {seen}.{stalls}"
 
     def __repr__(self) -> str:
         return "\n".join([self.title, self.source, self.headline, *self.notes])
@@ -226,6 +285,10 @@ class Timeline:
         from dplab.view.charts.gantt import static_figure
 
         return mime_bundle(static_figure([self]), self)
+
+
+def format_overlap(numbers: Mapping[str, float]) -> str:
+    return f"exposed {format_ms(numbers['exposed_ms'])}, overlap {numbers['overlap']:.0%}"
 
 
 def _frame(columns: dict[str, Any]) -> "pd.DataFrame":

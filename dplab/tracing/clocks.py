@@ -1,16 +1,12 @@
 """Taking times on the host and on a GPU, behind one interface."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 # Seconds on the host's monotonic clock, or a CUDA event that will know its time once the GPU passes it.
 Timestamp = Any
-
-Around = Callable[[], AbstractContextManager[None]]
 
 _REALIGN_AFTER_S = 1.0
 _ALIGNMENT_TRIES = 5
@@ -45,10 +41,6 @@ class HostClock:
 
     def on_compute_stream(self) -> bool:
         return True
-
-    def watching_waits(self, around: Around) -> AbstractContextManager[None]:
-        """Enter `around()` whenever the compute stream is made to wait for another stream."""
-        return nullcontext()
 
 
 class _Anchor(NamedTuple):
@@ -114,20 +106,6 @@ class CudaClock(HostClock):
 
     def on_compute_stream(self) -> bool:
         return bool(torch.cuda.current_stream(self._device) == self.compute_stream)
-
-    @contextmanager
-    def watching_waits(self, around: Around) -> Iterator[None]:
-        wait_event = torch.cuda.Stream.wait_event  # wait_stream calls it too
-
-        def watched(stream: Any, event: Any) -> None:
-            with around() if stream == self.compute_stream else nullcontext():
-                wait_event(stream, event)
-
-        torch.cuda.Stream.wait_event = watched  # type: ignore[method-assign, assignment]
-        try:
-            yield
-        finally:
-            torch.cuda.Stream.wait_event = wait_event  # type: ignore[method-assign]
 
     def _best_anchor(self) -> _Anchor:
         tries = [self._try_anchor(patience_s=float("inf")) for _ in range(_ALIGNMENT_TRIES)]

@@ -53,7 +53,7 @@ def sample_weights(parameters: Sequence[Tensor]) -> list[Sample]:
     return [torch.cat(firsts).to("cpu", non_blocking=True)]
 
 
-def checksum(samples: list[Sample]) -> int:
+def checksum(samples: Sequence[Sample]) -> int:
     """0 where nothing was sampled."""
     value = 0
     for sample in samples:

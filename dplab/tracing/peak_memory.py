@@ -1,6 +1,5 @@
 """A rank's peak memory: torch's allocator on a GPU, the process's resident set on a CPU."""
 
-import os
 import re
 from pathlib import Path
 
@@ -12,7 +11,6 @@ _HIGH_WATER_MARK = re.compile(rb"VmHWM:\s*(\d+) kB")
 class PeakMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._status = Path("/proc/self/status").open("rb", buffering=0)  # noqa: SIM115  kept open
 
     def reset(self) -> None:
         if self._device.type == "cuda":
@@ -25,5 +23,5 @@ class PeakMemory:
         if self._device.type == "cuda":
             # max_memory_allocated would first flatten and sort all of these.
             return torch.cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]["peak"]
-        found = _HIGH_WATER_MARK.search(os.pread(self._status.fileno(), 4096, 0))
+        found = _HIGH_WATER_MARK.search(Path("/proc/self/status").read_bytes())
         return int(found[1]) * 1024 if found else 0

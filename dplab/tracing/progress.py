@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-PHASES = ("start-up", "loading", "model factory", "wrapping", "report", "data", "forward", "backward",
+PHASES = ("start-up", "connecting", "loading", "model factory", "wrapping", "report", "data", "forward", "backward",
           "sync", "clip", "optimizer", "rebuild", "evaluation", "call", "calibration", "idle")  # fmt: skip
 _PHASE = {name: code for code, name in enumerate(PHASES)}
 
 JOINS_AT_ONCE = 16
 # Cells of a rank's row. Two slots for joins suffice: no rank gets two postings ahead of another.
-_STEP, _IN_PHASE, _MOVES, _LAUNCHED, _BUCKETS, _PULSE, _JOINS = range(7)
+_STEP, _IN_PHASE, _MOVES, _LAUNCHED, _BUCKETS, _PULSE, _TRACED, _JOINS = range(8)
 _SLOT = 1 + 2 * JOINS_AT_ONCE
 CELLS = _JOINS + 2 * _SLOT
 
@@ -21,6 +21,7 @@ class Position(NamedTuple):
     step: int
     phase: str
     buckets: int
+    traced: bool  # else its buckets are not counted
 
 
 class RankProgress:
@@ -34,8 +35,8 @@ class RankProgress:
         """For a rank that nobody watches."""
         return cls(memoryview(bytearray(8 * CELLS)).cast("d"))
 
-    def begin_step(self, step: int) -> None:
-        self._cells[_STEP] = step
+    def begin_step(self, step: int, *, traced: bool) -> None:
+        self._cells[_STEP], self._cells[_TRACED] = step, traced
 
     def enter(self, phase: str) -> None:
         cells = self._cells
@@ -56,7 +57,9 @@ class RankProgress:
     def position(self) -> Position:
         cells = self._cells
         phase = PHASES[int(cells[_IN_PHASE])]
-        return Position(cells[_MOVES], cells[_LAUNCHED], int(cells[_STEP]), phase, int(cells[_BUCKETS]))
+        return Position(
+            cells[_MOVES], cells[_LAUNCHED], int(cells[_STEP]), phase, int(cells[_BUCKETS]), bool(cells[_TRACED])
+        )
 
     def post_joins(self, serial: int, times: list[float]) -> None:
         """For each of its next few collectives, when this rank joined it and when the real backend finished it."""

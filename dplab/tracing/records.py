@@ -1,24 +1,47 @@
 """A rank's raw clock readings for one step, and the spans that they stand for.
 
-Ranks only take readings; the controller turns them into spans, where that costs the step nothing.
+The step only takes readings. The controller, or a recording's writer thread, turns them into spans.
 """
 
 import heapq
 import itertools
 import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from dplab.timeline.tables import RankStep, Span
+from dplab.timeline.tables import ALL_RANKS, Group, RankStep, Span
+
+
+class Phase(NamedTuple):
+    """It lasts until the next. Times are seconds on the host's monotonic clock."""
+
+    name: str
+    start_s: float
+
+
+class CollectiveRecord(NamedTuple):
+    kind: str
+    phase: int  # its index in the step
+    nbytes: int
+    bucket: int
+    full_s: float | None  # only on a bucket's first collective
+    ready_s: float
+    start_s: float | None  # None: derived from the group's queue
+    end_s: float | None  # None: not seen before the step was read
+    group: Group = ALL_RANKS
+    dtype: str = ""
+    purpose: str = ""
+    peer: int = -1
+    blocks_host: bool = False
+    at_once: int = 1  # how many collectives its group runs side by side
 
 
 class StepRecord(NamedTuple):
-    """Times are seconds on the host's monotonic clock."""
-
     step: int  # negative during warm-up
-    phases: list[tuple[str, float]]  # each lasts until the next; the last entry marks the step's end
-    # kind, index of its phase, bytes, bucket, and the times: bucket full (only on a bucket's first
-    # collective), launched, started (None if unseen), ended
-    collectives: list[tuple[str, int, int, int, float | None, float, float | None, float]]
+    traced: bool  # else `collectives` has only those that blocked the host
+    phases: list[Phase]  # the last marks the step's end
+    collectives: list[CollectiveRecord]
     blocked: list[tuple[float, float]]
     gradients: list[float | None] | None  # for each parameter, on sampled steps
     loss: float
@@ -27,76 +50,110 @@ class StepRecord(NamedTuple):
     provisional: bool  # DDP had not yet rebuilt its buckets
     overrun_s: float  # how much longer the real backend took than the emulated link allows
     clock_error_s: float
-    at_once: int  # how many collectives the backend runs side by side
     batch_hash: int = 0
     weights_hash: int = 0
     norms: tuple[float, ...] = ()  # squared: of this rank's gradient, and of the average
 
+    @property
+    def seconds(self) -> float:
+        return self.phases[-1].start_s - self.phases[0].start_s
+
 
 _NAMES = {
-    ("broadcast", "forward"): "buffers",
-    ("broadcast", "rebuild"): "bucket rebuild",
-    ("broadcast", "optimizer"): "weights",
-    ("scatter", "optimizer"): "weights",
+    ("broadcast", "buffers"): "buffers",
+    ("broadcast", "internal"): "bucket rebuild",
+    ("broadcast", "weights"): "weights",
+    ("scatter", "weights"): "weights",
 }
+_OUTSIDE_BACKWARD = {"data": "data", "forward": "forward", "clip": "optimizer", "optimizer": "optimizer"}
 # The kind and name of a phase's span, where they are not the phase's own name.
 _PHASE_SPANS = {"sync": ("copy_out", "copy"), "clip": ("optimizer", "clip"), "report": None, "rebuild": None}
+
+
+def _sequence_numbers(record: StepRecord) -> Iterator[int]:
+    """Each collective's place in its group and step; for a send or receive, among those between its two ranks.
+
+    A rank may leave out the loop's own collectives before forward, with its evaluation. So forward's first is 0.
+    """
+
+    def channel(own: CollectiveRecord) -> Hashable:
+        return (own.group, own.kind, own.peer) if own.kind in ("send", "recv") and own.bucket < 0 else own.group
+
+    leading = Counter(
+        channel(own) for own in record.collectives if own.phase <= 1 and record.phases[own.phase].name == "data"
+    )
+    seen = Counter[Hashable]()
+    for own in record.collectives:
+        position = seen[key := channel(own)]
+        seen[key] += 1
+        yield position - leading[key] - (position < leading[key])
 
 
 def to_rank_step(rank: int, record: StepRecord, origin_s: float) -> RankStep:
     def ms(seconds: float) -> float:
         return (seconds - origin_s) * 1e3
 
-    spans = []
+    spans, phases = [], record.phases
     last_full: dict[int, float] = {}
     last_end: dict[int, float] = {}
-    # NCCL runs collectives in order, and gloo hands them in order to the first of its threads that is free.
-    threads_free = [-math.inf] * record.at_once
-    # A loop's own collectives before forward may be left out on one rank, with its evaluation; so count from forward.
-    leading = sum(record.phases[phase][0] == "data" and phase <= 1 for _, phase, *_ in record.collectives)
-    for position, (kind, phase, nbytes, bucket, full, ready, start, end) in enumerate(record.collectives):
-        order = position - leading - (position < leading)
-        free = heapq.heapreplace(threads_free, end)
-        start = min(max(ready, free) if start is None else start, end)
-        name = _NAMES.get((kind, record.phases[phase][0]), kind)
+    # NCCL runs a group's collectives in order, and gloo hands them in order to the first of its threads that is free.
+    free_at: defaultdict[Group, list[float]] = defaultdict(list)
+    for own, order in zip(record.collectives, _sequence_numbers(record) if record.collectives else (), strict=True):
+        following = phases[own.phase + 1]
+        # DDP waits for its buckets inside backward, so a stamp that comes later was only slow to be taken.
+        awaited = (
+            own.bucket >= 0
+            and phases[own.phase].name == "backward"
+            and following.name != "sync"
+            and own.start_s is None
+        )
+        end = following.start_s if own.end_s is None else min(own.end_s, following.start_s) if awaited else own.end_s
+        start = own.ready_s if own.start_s is None else own.start_s
+        if own.start_s is None and own.peer < 0:
+            threads = free_at[own.group]
+            threads += [-math.inf] * (own.at_once - len(threads))
+            start = max(start, heapq.heapreplace(threads, end))
+        start, name, bucket = min(start, end), _NAMES.get((own.kind, own.purpose), own.kind), own.bucket
         if bucket >= 0:
             name, bucket = (f"provisional bucket {bucket}", -1) if record.provisional else (f"bucket {bucket}", bucket)
-        if full is not None:
-            if kind == "all_reduce":
-                last_full[phase] = full
-            spans.append(Span("queued", name, ms(min(full, start)), ms(start), nbytes, bucket, order))
-        last_end[phase] = max(end, last_end.get(phase, end))
-        spans.append(Span(kind, name, ms(start), ms(end), nbytes, bucket, order))
+        span = Span(
+            own.kind, name, ms(start), ms(end), own.nbytes, bucket, order, own.group, own.dtype, own.purpose, own.peer
+        )
+        if own.full_s is not None:
+            if own.kind == "all_reduce":
+                last_full[own.phase] = own.full_s
+            spans.append(span._replace(kind="queued", start_ms=ms(min(own.full_s, start)), end_ms=ms(start)))
+        last_end[own.phase] = max(end, last_end.get(own.phase, end))
+        spans.append(span)
+        if own.kind == "broadcast" and own.purpose in ("buffers", "internal"):  # DDP waits for these at once, in C++
+            spans.append(Span("blocked", "blocked", ms(own.ready_s), ms(end)))
 
-    for index, ((phase_name, start), (following, end)) in enumerate(itertools.pairwise(record.phases)):
+    for index, ((name, start), (following_name, end)) in enumerate(itertools.pairwise(phases)):
         # DDP waits and copies inside backward; the other strategies do it in a phase of their own.
-        if phase_name == "backward" and index in last_full and following != "sync":
+        if index in last_full and name == "backward" and following_name != "sync":
             spans.append(Span("backward", "backward", ms(start), ms(last_full[index])))
             spans.append(Span("copy_out", "copy-out", ms(min(last_end[index], end)), ms(end)))
-        elif named := _PHASE_SPANS.get(phase_name, (phase_name, phase_name)):
+        elif named := _PHASE_SPANS.get(name, (name, name)):
             spans.append(Span(*named, ms(start), ms(end)))
     spans += [Span("blocked", "blocked", ms(start), ms(end)) for start, end in record.blocked]
     spans.sort(key=lambda span: span.start_ms)
-    start, end = record.phases[0][1], record.phases[-1][1]
-    return RankStep(
-        rank,
-        record.step,
-        ms(start),
-        ms(end),
-        spans,
-        record.loss,
-        record.samples,
-        record.peak_bytes,
-        record.batch_hash,
-        record.weights_hash,
-    )
+    numbers = record.loss, record.samples, record.peak_bytes, record.batch_hash, record.weights_hash
+    return RankStep(rank, record.step, ms(phases[0].start_s), ms(phases[-1].start_s), spans, *numbers, record.traced)
+
+
+def phases_with_hidden_waits(record: StepRecord) -> set[str]:
+    """Those of a traced step that may wait for collectives which a step that is not traced would not show."""
+    phases = {
+        record.phases[own.phase].name for own in record.collectives if not own.blocks_host and own.purpose != "internal"
+    }
+    return {kind for phase, kind in _OUTSIDE_BACKWARD.items() if phase in phases}
 
 
 def gradient_shares(record: StepRecord) -> list[float]:
     """For each parameter, how far the step's last backward had come when its gradient was ready."""
     assert record.gradients is not None
-    start = max(time for name, time in record.phases if name == "backward")
-    end = max((full for _, _, _, _, full, *_ in record.collectives if full is not None), default=start)
+    start = max(phase.start_s for phase in record.phases if phase.name == "backward")
+    end = max((own.full_s for own in record.collectives if own.full_s is not None), default=start)
     length = max(end - start, 1e-9)
     # DDP counts an unused parameter as ready from the start.
     return [0.0 if time is None else min(max((time - start) / length, 0.0), 1.0) for time in record.gradients]

@@ -1,21 +1,26 @@
 """Every use of a private name of torch. tests/test_private_names.py fails when one of them changes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch._dynamo  # DDP and the optimizers import it on first use; that belongs to start-up
+import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-# ProcessGroup's methods before torch 2.13, and their present names.
-OLDER_GROUP_METHODS = {
-    "_allgather_base": "all_gather_single",
-    "_reduce_scatter_base": "reduce_scatter_single",
-    "alltoall_base": "all_to_all_single",
-}
+# ProcessGroup's methods, under their names before and since torch 2.13.
+ALL_GATHER_METHODS = ("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single",
+                      "allgather_into_tensor_coalesced", "all_gather_single_coalesced")  # fmt: skip
+REDUCE_SCATTER_METHODS = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
+                          "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced")  # fmt: skip
+COALESCING_METHODS = ("_start_coalescing", "_end_coalescing")
+WAIT_TENSOR = "_c10d_functional::wait_tensor"
+BUFFER_BROADCAST = "_distributed_broadcast_coalesced"
+# Every call passes this dispatch key, whatever its device or mode, and torch has no kernel there for collectives.
+_KEY = torch._C.DispatchKey.BackendSelect
 # Of CUDA's autocast lists, the operators that decide a model's activations.
 _AUTOCAST_DOWN = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d",
                   "conv3d", "scaled_dot_product_attention"}  # fmt: skip
@@ -60,10 +65,83 @@ def has_final_buckets(ddp: DistributedDataParallel) -> bool:
     return ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph)
 
 
-def set_process_group(ddp: DistributedDataParallel, group: torch.distributed.ProcessGroup) -> None:
-    """Without the reset of its buckets that DDP's own method for this makes."""
-    ddp.process_group = group
-    ddp.reducer._update_process_group(group)
+def has_reducer(ddp: DistributedDataParallel) -> bool:
+    """Under optimize_ddp="python_reducer" the compiler makes the collectives, and there are no buckets."""
+    return not ddp._use_python_reducer
+
+
+def has_reduced(ddp: DistributedDataParallel) -> bool:
+    """False if the last backward began to fill buckets and did not fill all."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _operator(name: str) -> Any:
+    namespace, _, own = name.partition("::")
+    return getattr(getattr(torch.ops, namespace), own).default
+
+
+def group_position(operator: str) -> int:
+    return [argument.name for argument in _operator(operator)._schema.arguments].index("process_group")
+
+
+def redispatcher(operator: str) -> Callable[..., Any]:
+    """For a kernel from `register_kernels`, what calls the real one."""
+    handle = _operator(operator)._handle
+    return lambda keys, *arguments: handle.redispatch_boxed(keys.remove(_KEY), *arguments)
+
+
+def register_kernels(kernels: Mapping[str, Callable[..., Any]]) -> tuple[Callable[[], None], object]:
+    """Returns the function that removes them, and an object that keeps them alive."""
+    libraries = {
+        name: torch._C._dispatch_library("IMPL", name, "") for name in {own.partition("::")[0] for own in kernels}
+    }
+    for operator, kernel in kernels.items():
+        namespace, _, name = operator.partition("::")
+        libraries[namespace].impl(name, _KEY.name, kernel, True)  # type: ignore[call-arg]  # with the dispatch keys
+
+    def remove() -> None:
+        for library in libraries.values():
+            library.reset()
+
+    return remove, [torch._C._dispatch_get_computed_kernel_for_dispatch_key(operator, _KEY) for operator in kernels]
+
+
+def boxed_work(future: Any) -> Any:
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """A group may have one for each kind of device, and none for this one."""
+    devices = group._device_types
+    if not devices:  # it is written in Python
+        return group.name()
+    return group._get_backend(device if device.type in [own.type for own in devices] else devices[0]).name()
+
+
+def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
+    """A group that torch does not list, made by hand, is known only by its size."""
+    return tuple(dist.distributed_c10d._world.pg_group_ranks.get(group) or range(group.size()))
+
+
+def never_compile(function: Callable[..., Any], *, recursive: bool = False) -> None:
+    """As torch.compiler.disable does, at no cost for each call. With `recursive`, nor what it calls."""
+    frames = torch._C._dynamo.eval_frame
+    if code := getattr(function, "__code__", None):
+        inner = frames._FrameAction.SKIP if recursive else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, inner))
+
+
+def parameter_being_accumulated() -> torch.Tensor | None:
+    """Inside a hook that runs when a parameter's gradient is ready, as DDP's reducer does."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+def in_autograd_callback() -> bool:
+    return inside_autograd() and torch._C._current_autograd_node() is None
 
 
 def hook_of(ddp: DistributedDataParallel) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from dplab.config.settings import Settings
 from dplab.config.workload import DEFAULT_BATCH_SIZE, Workload
 from dplab.errors import Refusal
-from dplab.tracing.fingerprints import Sample, leading_size, sample_batch
+from dplab.tracing.fingerprints import leading_size
 
 _EPOCHS_PICTURED = 3
 _SAMPLES_PICTURED = 4096
@@ -26,38 +27,54 @@ class Batches:
         self._workload = workload
         self._device = device
         self.size = workload.batch_size or DEFAULT_BATCH_SIZE
-        self.sample: list[Sample] = []  # of the latest batch
+        self.on_host: Any = None  # the latest batch, as the workload gave it
+        self.taken = 0
+        self.ran_out = False
+        self._repeating = False
         self.orders: list[tuple[int, list[int]]] = []  # for the first epochs: this rank's samples
-        if workload.has_dataset:
-            self._next: Callable[[], tuple[Any, int]] = self._epochs(rank, world_size, settings).__next__
-        elif settings.distributed_sampler and settings.set_epoch:
-            self._next = partial(self._call, rank, itertools.count())
-        else:
+        self._rank, self._world_size, self._settings = rank, world_size, settings
+        self._next = self._starting_at(0)
+        if not (workload.has_dataset or (settings.distributed_sampler and settings.set_epoch)):
             raise Refusal(
                 "distributed_sampler and set_epoch apply to a Dataset, and this workload's data is a function."
             )
 
     def next(self) -> tuple[Any, int]:
         """The next batch, and the number of samples in it."""
-        batch, samples = self._next()
-        self.sample = sample_batch(batch)
-        return to_device(batch, self._device), samples
+        try:
+            self.on_host, self._samples = self._next()
+        except Exception:
+            if not self._repeating:
+                raise
+            self.ran_out = True  # as a data function that draws on an iterator may; the peers must not hang for it
+        self.taken += 1
+        return to_device(self.on_host, self._device), self._samples
+
+    def repeat_from(self, index: int) -> None:
+        self._next, self.taken, self._repeating = self._starting_at(index), index, True
+
+    def _starting_at(self, index: int) -> Callable[[], tuple[Any, int]]:
+        if self._workload.has_dataset:
+            return self._epochs(self._rank, self._world_size, self._settings, index).__next__
+        return partial(self._call, self._rank, itertools.count(index))
 
     def _call(self, rank: int, indices: Iterator[int]) -> tuple[Any, int]:
         batch = self._workload.data(rank, next(indices))
         return batch, self._workload.batch_size or leading_size(batch)
 
-    def _epochs(self, rank: int, world_size: int, settings: Settings) -> Iterator[tuple[Any, int]]:
+    def _epochs(self, rank: int, world_size: int, settings: Settings, skipped: int) -> Iterator[tuple[Any, int]]:
         dataset = self._workload.data
         # Without the sampler every rank shuffles all the data, from the same seed.
         place = (world_size, rank) if settings.distributed_sampler else (1, 0)
         sampler: DistributedSampler[Any] = DistributedSampler(dataset, *place, seed=settings.seed)
-        for epoch in itertools.count():
+        first_epoch, skipped = divmod(skipped, math.ceil(len(sampler) / self.size))
+        for epoch in itertools.count(first_epoch):
             if settings.set_epoch:
                 sampler.set_epoch(epoch)
             order = list(sampler)
             if epoch < _EPOCHS_PICTURED:
                 self.orders.append((epoch, order[:_SAMPLES_PICTURED]))
+            order, skipped = order[skipped * self.size :], 0
             for index, batch in enumerate(
                 DataLoader(dataset, self.size, sampler=order, collate_fn=self._workload.collate_fn)
             ):

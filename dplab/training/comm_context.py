@@ -4,47 +4,45 @@ import queue
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dplab.tracing.c10d_patch import GradientGroup
-from dplab.tracing.timers import promise
-from dplab.tracing.tracer import StepTracer, TimedWork
+from dplab.tracing.futures import FutureWork, promise
+from dplab.tracing.tracer import StepTracer
 
 Message = tuple[Tensor, int]  # and the peer's rank
 
 
 class CommContext:
-    def __init__(self, tracer: StepTracer, device: torch.device, *, for_ddp: bool) -> None:
-        assert dist.group.WORLD is not None
+    def __init__(self, tracer: StepTracer, device: torch.device) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.group = GradientGroup(dist.group.WORLD, tracer, for_ddp=for_ddp)
-        """All-reduces on this group are shown as numbered buckets."""
         self.tracer = tracer
         self.device = device
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def in_background(self, bucket: Tensor, reduce: Callable[[], object]) -> TimedWork:
+    def in_background(self, bucket: Tensor, reduce: Callable[[], object]) -> dist.Work:
         """Reduce a bucket by several blocking steps while backward goes on. Buckets take turns."""
         if not self._thread:
             self._stream = torch.cuda.Stream() if self.device.type == "cuda" else None
             self._thread = threading.Thread(target=self._serve, name="dplab-comm", daemon=True)
             self._thread.start()
-        ticket = self.tracer.bucket_is_full(bucket)
+        ready = self.tracer.collectives.bucket_is_full(bucket)
         fulfil, future = promise(self.device)
 
         def task() -> None:
             if self._stream:
-                self._stream.wait_event(ticket.full)
-            with torch.cuda.stream(self._stream) if self._stream else nullcontext(), self.tracer.carrying(ticket):
+                self._stream.wait_event(ready.full)
+            with (
+                torch.cuda.stream(self._stream) if self._stream else nullcontext(),
+                self.tracer.collectives.carrying(ready),
+            ):
                 fulfil(lambda: (reduce(), bucket)[1])
 
         self._tasks.put(task)
-        return TimedWork(future, self.tracer)
+        return FutureWork(future, self.tracer.collectives.blocking)
 
     def hop(self, *, send: Message | None = None, receive: Message | None = None) -> None:
         """Send and receive at once. Every rank calls this for every hop, even one in which it has no part."""
@@ -55,12 +53,12 @@ class CommContext:
             if message and message[0].numel()
         ]
 
-        def launch() -> Any:
+        def exchange() -> None:
             for work in dist.batch_isend_irecv(operations) if operations else ():
                 work.wait()
 
         tensors = [message[0] for message in (send, receive) if message]
-        self.tracer.collective("send" if send else "recv", tensors, tensors[0].nbytes if tensors else 0, launch).wait()
+        self.tracer.collectives.hop("send" if send else "recv", tensors, dist.get_backend(), exchange)
         if staged and receive and receive[0].numel():
             receive[0].copy_(operations[-1].tensor)
 

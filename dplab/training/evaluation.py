@@ -84,5 +84,6 @@ class Norms(Observer):
     def on_phase(self, phase: str) -> None:
         if phase in ("clip", "optimizer") and self._own:
             averaged = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-            self._tracer.note_norms(torch.stack([torch.stack(self._own).norm(), averaged.float()]).square())
+            norms = torch.stack([torch.stack(self._own).norm(), averaged.float()]).square()
+            self._tracer.step.norms = norms.to("cpu", non_blocking=True)
             self._own = []

@@ -24,11 +24,11 @@ def train_step(
             tracer.enter("data")
             batch, samples = job.batches.next()
             if not micro_batch:
-                tracer.note_batch(job.batches.sample)
+                tracer.note_batch(job.batches.on_host)
             tracer.enter("forward")
             with autocast(job.device, settings):
                 loss = scalar_loss(job.workload.loss(strategy.model, batch))
-            tracer.count(loss, samples)
+            tracer.note_loss(loss, samples)
             tracer.enter("backward")
             strategy.backward(scaler.scale(loss / micro_batches if micro_batches > 1 else loss))
         if synchronised:

@@ -60,8 +60,25 @@ def test_a_failed_save_leaves_the_earlier_file(gpt_run, saved, monkeypatch):
 
 
 def test_a_file_of_format_1_opens(request):
-    run = dplab.load(request.path.parent / "data" / "format-1.dplab")
+    run = dplab.load(request.path.parents[1] / "data" / "format-1.dplab")
     assert (run.label, run.step_numbers) == ("mlp: ddp, cap 4 MiB", [0, 1, 2])
     assert list(run.buckets["nbytes"]) == [4223016, 4202496, 4202496]
     assert run.summary()["transfer_ms"] == pytest.approx(run.settings.link.all_reduce_ms(12628008, 2), rel=0.02)
     assert len(dplab.predict(run, bucket_cap_mb=25).buckets) == 1
+
+
+def test_a_recording_of_format_1_opens_whole_and_saves_as_the_present_format(request, tmp_path):
+    run = dplab.load(request.path.parents[1] / "data" / "recording-1")
+    # As the version that wrote it reports them.
+    expected = {
+        "step_ms": 3.54486,
+        "comm_ms": 2.32518,
+        "exposed_ms": 1.86224,
+        "peer_wait_ms": 0.19838,
+        "sent_bytes": 5636,
+    }
+    assert run.summary()[list(expected)].to_dict() == pytest.approx(expected, abs=1e-5)
+    assert (len(run.spans), len(run.buckets), run.traced.all()) == (640, 3, True)
+    assert set(run.spans.query("kind == 'all_reduce'")["group"]) == {(0, 1)}
+    run.save(tmp_path / "run")
+    pd.testing.assert_frame_equal(dplab.load(tmp_path / "run").spans, run.spans)

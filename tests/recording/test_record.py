@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import time
 
 import pytest
 import torch
@@ -94,6 +95,7 @@ def test_a_killed_job_keeps_its_steps_and_a_dashboard_follows(lab, tmp_path):
 
     def die(rank, step, optimizer):
         if step == 5:
+            time.sleep(1)  # for the writer's thread
             torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 

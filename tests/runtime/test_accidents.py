@@ -14,6 +14,7 @@ from support.processes import alive, eventually
 from torch import nn
 
 import dplab
+from dplab.runtime.controller import pool
 
 
 def fails(lab, workload, rank, *words, **settings):
@@ -131,3 +132,13 @@ def test_a_dropped_lab_leaves_nothing_and_a_launchers_variables_do_no_harm(lab, 
     assert not alive(pids)
     eventually(lambda: psutil.Process().num_fds() <= descriptors)
     assert not [path for path in tmp_path.rglob("*") if not path.name.startswith("torchinductor")]  # torch's cache
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_first_all_reduce_that_hangs_fails_the_lab_with_the_usual_causes(device, tmp_path, monkeypatch):
+    hang = "import time, torch.distributed\ntorch.distributed.all_reduce = lambda *_: time.sleep(600)"
+    (tmp_path / "sitecustomize.py").write_text(hang)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(pool, "SLOWEST_CONNECTION_S", 3.0)
+    with pytest.raises(dplab.WorkerError, match=r"while connecting.*NCCL_P2P_DISABLE.*/dev/shm"):
+        dplab.Lab(2, device)

@@ -6,7 +6,7 @@ from support.properties import quick
 from support.timelines import by_hand, cluster
 
 from dplab.timeline.metrics import Intervals, union
-from dplab.tracing.records import StepRecord, to_rank_step
+from dplab.tracing.records import CollectiveRecord, Phase, StepRecord, to_rank_step
 
 intervals = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30), st.integers(0, 10)), max_size=12)
 
@@ -47,8 +47,11 @@ def test_no_communication_gives_numbers_and_not_nan():
 
 
 def test_gloo_starts_a_collective_when_one_of_its_two_threads_is_free():
-    launched = [("all_reduce", 0, 4, 0, ready, ready, None, end) for ready, end in [(0, 9), (1, 4), (2, 6), (3, 12)]]
-    record = StepRecord(0, [("backward", 0.0), ("report", 13.0)], launched, [], None, 0, 1, 0, False, 0, 0, at_once=2)
+    times = [(0, 9), (1, 4), (2, 6), (3, 12)]
+    launched = [CollectiveRecord("all_reduce", 0, 4, 0, ready, ready, None, end, at_once=2) for ready, end in times]
+    record = StepRecord(
+        0, True, [Phase("backward", 0.0), Phase("report", 13.0)], launched, [], None, 0, 1, 0, False, 0, 0
+    )
     spans = to_rank_step(0, record, 0.0).spans
     assert [span.start_ms / 1e3 for span in spans if span.kind == "all_reduce"] == [0, 1, 4, 6]
 

@@ -10,16 +10,21 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dplab.tracing import torch_private
+from dplab.tracing import patches, torch_private
 from dplab.training.strategies.ddp import TAKES_CAP_LISTS
 
 
 @pytest.mark.parametrize(
     ("owner", "names"),
     [
-        (dist.Reducer, "_rebuild_buckets _push_all_rebuilt_params _update_process_group _get_zeros_like_grad_buckets"),
+        (dist.Reducer, "_rebuild_buckets _push_all_rebuilt_params _get_zeros_like_grad_buckets"),
         (dist.Logger, "set_runtime_stats_and_log"),
         (DistributedDataParallel, "_remove_autograd_hooks _build_params_for_reducer _get_ddp_logging_data"),
+        (DistributedDataParallel, f"_check_reducer_finalized {torch_private.BUFFER_BROADCAST}"),
+        (dist.ProcessGroup, f"_device_types _get_backend {' '.join(torch_private.COALESCING_METHODS)}"),
+        (torch._C, "_dispatch_library _dispatch_get_computed_kernel_for_dispatch_key _current_autograd_node"),
+        (torch._C._dynamo.eval_frame, "set_code_exec_strategy _FrameAction _FrameExecStrategy"),
+        (torch._C._distributed_c10d, "_create_work_from_future"),
         (torch.Tensor, "_values _indices _base"),
         (torch.UntypedStorage, "_cdata"),
         (torch.ops.aten, "_scaled_dot_product_efficient_attention"),
@@ -35,9 +40,10 @@ def test_private_names_exist(owner, names):
     assert [name for name in names.split() if not hasattr(owner, name)] == []
 
 
-def test_each_collective_has_one_of_its_names():
-    for old, new in torch_private.OLDER_GROUP_METHODS.items():
-        assert {old, new} & vars(dist.ProcessGroup).keys()
+def test_every_collective_of_a_process_group_is_patched():
+    words = ("reduce", "gather", "scatter", "broadcast", "alltoall", "all_to_all", "send", "recv", "barrier")
+    methods = {name for name in vars(dist.ProcessGroup) if any(word in name for word in words)}
+    assert methods - patches._METHODS.keys() == set()
 
 
 def test_dropping_a_hook_spares_the_users_own():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dplab.diagnosis.evidence import Evidence, Finding
-from dplab.timeline.tables import COLLECTIVES, KIND, is_kind
+from dplab.timeline.tables import COLLECTIVES, KIND, PURPOSES, is_kind
 from dplab.units import format_bytes
 
 
@@ -35,6 +35,7 @@ def _others(evidence: Evidence) -> Iterator[Finding]:
     spans = evidence.run.tables.spans
     ddps = evidence.run.tables.provisional()[is_kind(spans, *COLLECTIVES)] | evidence.unused_maps
     own = is_kind(collectives, "all_reduce", "all_gather") & (collectives["bucket"] < 0) & ~ddps
+    own &= np.isin(collectives["purpose"], [PURPOSES.index(""), PURPOSES.index("own")])
     forwards = spans[(spans["kind"] == KIND["forward"]) & (spans["rank"] == evidence.ranks[0])]
     starts = collectives["start_ms"][own & (collectives["rank"] == evidence.ranks[0])]
     inside = np.searchsorted(forwards["start_ms"], starts) - np.searchsorted(forwards["end_ms"], starts)

@@ -27,19 +27,20 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
 
     # One batch over and over is a benchmark, and no mistake.
-    if not batches.all() or len(np.unique(batches[:, 0])) == 1:
+    seen = np.asarray(batches.all(1))  # a recording looks at the batches of traced steps, and at each epoch's first
+    if len(np.unique(batches[seen, 0])) <= 1:
         return
-    if ranks > 1 and (batches == batches[:, :1]).all():
+    if ranks > 1 and (batches[seen] == batches[seen, :1]).all():
         yield Finding(
             "identical_data",
             "All ranks are fed the same data",
-            f"Their batches are equal in all {len(batches):,} steps, so {ranks} ranks learn what one would.",
+            f"Their batches are equal in all {seen.sum():,} steps compared, so {ranks} ranks learn what one would.",
             evidence.step_ms * (ranks - 1) / ranks,
             "give the DataLoader a DistributedSampler, or seed the data by rank.",
             spoils_training=True,
         )
     returns = np.flatnonzero((batches[1:] == batches[0]).all(1)) + 1
-    period = next((int(p) for p in returns[:10] if (batches[p:] == batches[:-p]).all()), 0)
+    period = next((int(p) for p in returns[:10] if (batches[p:] == batches[:-p])[seen[p:] & seen[:-p]].all()), 0)
     # Both signs are needed: a sampler may be the evaluation's, and a benchmark may cycle through its batches.
     if period and not evidence.settings.set_epoch and len(batches) - period >= _LEAST_REPEATS:
         yield Finding(

@@ -7,7 +7,9 @@ import numpy as np
 from dplab.diagnosis.evidence import Evidence, Finding
 from dplab.units import format_ms
 
+_UNSEEN = "a phase that waits for collectives"
 _FIXES = {
+    _UNSEEN: "those steps were not traced; record with trace_every=1 to tell which.",
     "data": "look at what the loop does now and then: saving, logging, evaluating, starting the loader's workers.",
     "forward": "look for recompilation, garbage collection or much longer inputs.",
     "backward": "look for recompilation, garbage collection or much longer inputs.",
@@ -17,14 +19,17 @@ _FIXES = {
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    run = evidence.run
+    run, times = evidence.recent, evidence.times
     if not run.stall_ms:
         return
     excess = {}
-    for phase in _FIXES:
-        longest = evidence.times[f"{phase}_ms"].max(1)
+    for phase in _FIXES.keys() - {_UNSEEN}:
+        longest = times[f"{phase}_ms"].max(1)
         excess[phase] = longest[run.stalls].mean() - np.median(longest)
-    phase = max(excess, key=lambda name: excess[name])
+    phase = max(excess, key=lambda name: np.nan_to_num(excess[name]))
+    added_ms = run.step_ms[run.stalls].mean() - evidence.step_ms
+    if not run.traced[run.stalls].all() and not excess[phase] > added_ms / 2:
+        phase = _UNSEEN
     numbers = np.array(run.step_numbers)[run.stalls]
     yield Finding(
         "stalls",

@@ -1,7 +1,7 @@
 """One rank's steps, in the device's time."""
 
 from bisect import bisect_left
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class RankTrace:
         """When a CUDA event recorded at `host_time` would have fired."""
         return max(host_time, float(self._done[np.searchsorted(self._launches, host_time)]))
 
-    def _span(self, kind: str, name: str, start: float, end: float, *about: int) -> Span:
+    def _span(self, kind: str, name: str, start: float, end: float, *about: Any) -> Span:
         return Span(kind, name, (start - self._origin_us) / 1e3, (end - self._origin_us) / 1e3, *about)
 
     def _step(self, window: Window) -> RankStep:

@@ -22,6 +22,7 @@ from dplab.units import format_number
 WINDOW = 500
 RECENT_STEPS = 24
 _LOG_LINES = 200
+_TRACE_EVERY = 4
 _ENDLESS = 2**31 - 1
 _PATIENCE_S = 3.0
 
@@ -45,8 +46,12 @@ class Entry(NamedTuple):
     step: int  # counted through all changes of the request
     request: Request
     collector: Collector
-    record: Sequence[StepRecord]
+    records: Sequence[StepRecord]  # by rank
     step_ms: float
+
+    @property
+    def traced(self) -> bool:
+        return all(own.traced for own in self.records)
 
 
 class BackgroundRunner:
@@ -183,13 +188,18 @@ class BackgroundRunner:
             self._say("Building the model…")
             self._latest = None
             lease.build(request.pickled, settings, builder)
-        collector = lease.collector(settings.changed(steps=_ENDLESS, warmup=settings.settling_steps), RECENT_STEPS)
+        endless = {
+            "steps": _ENDLESS,
+            "warmup": settings.settling_steps,
+            "trace_every": settings.trace_every or _TRACE_EVERY,
+        }
+        collector = lease.collector(settings.changed(**endless), RECENT_STEPS)
 
         def on_step() -> None:
-            self._latest, record = collector, collector.steps[-1]
-            step_ms = 1e3 * sum(own.phases[-1][1] - own.phases[0][1] for own in record) / len(record)
+            self._latest, records = collector, collector.steps[-1]
+            step_ms = 1e3 * sum(own.seconds for own in records) / len(records)
             with self.changed:
-                self.history.append(Entry(record[0].step, request, collector, record, step_ms))
+                self.history.append(Entry(records[0].step, request, collector, records, step_ms))
                 self.steps_in_context += request.context == self.request.context
                 if time.monotonic() - self._touched_at > self._pause_after_s:
                     minutes = format_number(self._pause_after_s / 60)

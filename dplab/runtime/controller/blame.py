@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from dplab.errors import WorkerError, WorkloadError
+from dplab.errors import BAD_CONNECTION, WorkerError, WorkloadError
 from dplab.runtime.controller.process import WorkerProcess
 from dplab.runtime.protocol import Failed
 from dplab.tracing.progress import Position
@@ -25,6 +25,8 @@ def raised(rank: int, failure: Failed, position: Position) -> WorkerError:
         hint = f"\nIt ran out of memory. {_LESS_MEMORY}"
     elif position.phase == "data" and failure.summary.startswith(("StopIteration", "IndexError")):
         hint = "\nIt ran out of data. Every rank needs (warmup + steps) × accumulate batches; wrap the index around."
+    elif position.phase == "connecting" and "NCCL" in failure.summary:
+        hint = f"\n{BAD_CONNECTION}"
     elif position.phase == "loading":
         hint = "\nThe workload could not be unpickled. Modules that it uses must be importable from sys.path."
     header = f"Rank {rank} failed {_where(position)}: {failure.summary}{hint}"
@@ -67,7 +69,7 @@ def hung(workers: Sequence[WorkerProcess], positions: Sequence[Position], timeou
         if position[:2] != own[:2] and position.phase != "idle"
     ]
     header = " ".join([f"No progress for {timeout_s:g} s.", verdict, *others[:3]])
-    remedy = "If it is only slow, raise timeout_s."
+    remedy = BAD_CONNECTION if own.phase == "connecting" else "If it is only slow, raise timeout_s."
     return WorkerError(f"{header} {remedy}\n\nRank {culprit.rank}'s {_stacks(culprit.stack())}", culprit.rank)
 
 
@@ -93,6 +95,7 @@ def _where(position: Position) -> str:
     if position.phase not in _STEP_PHASES:
         return {
             "start-up": "between steps" if position.moves else "before its first step",
+            "connecting": "while connecting to the others",
             "loading": "while loading the workload",
             "wrapping": "while wrapping the model",
             "call": "in the called function",
@@ -101,7 +104,7 @@ def _where(position: Position) -> str:
     step = f"step {position.step}" if position.step >= 0 else "a warm-up step"
     if position.phase == "backward":
         launched = f"after launching bucket {position.buckets - 1}" if position.buckets else "before any bucket"
-        return f"in backward of {step}, {launched}"
+        return f"in backward of {step}" + f", {launched}" * position.traced
     return f"in {position.phase} of {step}"
 
 

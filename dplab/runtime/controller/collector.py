@@ -56,13 +56,13 @@ class Collector:
     def timeline(self, steps: Sequence[Sequence[StepRecord]] | None = None) -> Timeline | None:
         if not (steps := list(self.steps) if steps is None else steps):
             return None
-        origin_s = min(record.phases[0][1] for record in steps[0])
+        origin_s = min(record.phases[0].start_s for record in steps[0])
         tables = Tables.of(to_rank_step(rank, own, origin_s) for step in steps for rank, own in enumerate(step))
         every = [record for step in steps for record in step]
         facts = msgspec.structs.replace(
             self._builder.facts(),
             clock_error_ms=max(record.clock_error_s for record in every) * 1e3,
-            caveats=tuple(self._caveats(every)),
+            caveats=(*self.facts.caveats, *self._caveats(every)),
         )
         return Timeline(facts, tables)
 
@@ -76,7 +76,7 @@ class Collector:
             )
         if link := settings.link:
             ranks = self.facts.hardware.world_size
-            allowed_ms = sum(float(link.times_ms(kind, nbytes, ranks)) for kind, _, nbytes, *_ in every[-1].collectives)
+            allowed_ms = sum(float(link.times_ms(own.kind, own.nbytes, ranks)) for own in every[-1].collectives)
             overrun_ms = float(np.median([record.overrun_s for record in every])) * 1e3
             if ranks > 1 and overrun_ms > _TOLERATED_OVERRUN * allowed_ms:
                 notes.append(

@@ -35,18 +35,18 @@ def fit(lease: WorkerLease, settings: Settings, epochs: float, report: Callable[
                 training.order[epoch, rank] = indices
         if not collector.take(rank, message):
             return
-        record = collector.steps[-1]
+        records = collector.steps[-1]
         last = training.progress[-1] if training.progress else Progress(0, 0, 0.0, 0, 0, 0, 0, 0)
         sizes = schedule.batch_sizes(last.step)
         training.progress.append(
             Progress(
                 last.step + 1,
-                last.samples + sum(own.samples for own in record),
-                last.seconds + fmean(own.phases[-1][1] - own.phases[0][1] for own in record),
-                fmean(own.loss for own in record),
+                last.samples + sum(own.samples for own in records),
+                last.seconds + fmean(own.seconds for own in records),
+                fmean(own.loss for own in records),
                 lr_factor(settings, last.step, ranks),
-                fmean(own.norms[0] for own in record),
-                fmean(own.norms[1] for own in record),
+                fmean(own.norms[0] for own in records),
+                fmean(own.norms[1] for own in records),
                 ranks * len(sizes) * harmonic_mean(sizes),
             )
         )

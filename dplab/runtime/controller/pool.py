@@ -23,6 +23,7 @@ Listener = Callable[[int, Any], None]
 _TICK_S = 0.25
 _DEATH_NOTICE_S = 0.1  # a dead rank's peers may report their follow-on errors before its death is seen
 _SLOWEST_IMPORT_S = 300.0
+SLOWEST_CONNECTION_S = 60.0
 
 
 class Pool:
@@ -66,7 +67,8 @@ class Pool:
             joins = self._wanted.joins(machine.gpus)
             bar.total = len(joins) + len(self.workers)
             self._grow(len(joins))
-            names = self._ask_each([pickle.dumps(context) for context in joins], _SLOWEST_IMPORT_S, count)
+            self.ask(protocol.Survey(), _SLOWEST_IMPORT_S, listen)  # the new ones import torch, which is no hang
+            names = self._ask_each([pickle.dumps(join) for join in joins], SLOWEST_CONNECTION_S, count)
         first = joins[0]
         self.caveats, self.takes_cap_lists = placement.caveats(first), machine.takes_cap_lists
         device, name = "cpu" if first.gpu is None else "cuda", " and ".join(dict.fromkeys(names))

@@ -168,6 +168,7 @@ class WorkerLease:
         after: Collector | None = None,
         eager: bool = False,
         first_step: int = 0,
+        untraced_steps: int | None = None,
     ) -> None:
         """Train under the collector's settings; `after` steps that differ only in their cap, with no warm-up."""
 
@@ -179,7 +180,9 @@ class WorkerLease:
         order = collector.inherit(after) if after else ()
         try:
             self.ask(
-                protocol.Train(settings.changed(warmup=0) if order else settings, order, eager, first_step),
+                protocol.Train(
+                    settings.changed(warmup=0) if order else settings, order, eager, untraced_steps, first_step
+                ),
                 settings.timeout_s,
                 on_message,
             )

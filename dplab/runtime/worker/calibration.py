@@ -1,7 +1,6 @@
 """Measuring the real all-reduce: alone, in a queue, and beside compute."""
 
 import statistics
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,8 @@ import torch.distributed as dist
 from dplab.costs.link import Contention, Curve, bus_factor
 from dplab.runtime.worker.rank_context import RankContext
 from dplab.tracing.clocks import Timestamp
-from dplab.tracing.timers import Collective, Future, NcclLane
+from dplab.tracing.futures import Future
+from dplab.tracing.timers import Collective, GlooTimer, NcclTimer
 from dplab.units import MIB
 
 _SMALLEST = 256
@@ -31,13 +31,19 @@ class _Bench:
         self._matrices = torch.ones(4 if context.device.type == "cuda" else 48, side, side, device=context.device)
         self._product = torch.empty(side, side, device=context.device)
         self._turn = 0
+        self._timer = (
+            NcclTimer(context.clock, context.device) if context.backend == "nccl" else GlooTimer(context.clock)
+        )
 
     def tensor(self, nbytes: int) -> torch.Tensor:
         return torch.zeros(nbytes // 4, device=self.context.device)
 
     def launch(self, tensor: torch.Tensor) -> tuple[Collective, Future]:
-        collective = Collective("all_reduce", 0, tensor.nbytes, -1, None, self.context.clock.mark())
-        return collective, self.context.lane.run(collective, [tensor], partial(dist.all_reduce, tensor, async_op=True))
+        collective = Collective("all_reduce", self.context.clock.mark())
+        work = dist.all_reduce(tensor, async_op=True)
+        self._timer.watch(collective, work)
+        # Callbacks run in order, so this one is done only once the end is stamped.
+        return collective, work.get_future().then(lambda done: done.value())
 
     def compute(self, products: int) -> None:
         for _ in range(products):
@@ -57,7 +63,7 @@ class _Bench:
 
     def queue_ms(self, tensors: list[torch.Tensor]) -> float:
         """From the last rank joining the first collective until all are done."""
-        if isinstance(self.context.lane, NcclLane):
+        if self.context.backend == "nccl":
             self.compute(2)  # so that the host is ahead of the GPU, and its launches are not timed
         launched = [self.launch(tensor) for tensor in tensors]
         for _, future in launched:

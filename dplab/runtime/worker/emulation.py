@@ -13,8 +13,9 @@ import torch
 from dplab.costs.link import Link
 from dplab.runtime.worker.rank_context import RankContext
 from dplab.tracing.clocks import Timestamp
+from dplab.tracing.futures import FutureWork, promise
 from dplab.tracing.progress import JOINS_AT_ONCE
-from dplab.tracing.timers import Collective, Future, Launch, promise
+from dplab.tracing.timers import Collective, CollectiveTimer
 
 _PULSE_S = 0.05
 _POLL_S = 1e-4
@@ -24,19 +25,17 @@ _WORTH_HOLDING_S = 0.01
 class _Sent(NamedTuple):
     emulated: Collective
     real: Collective
-    future: Future
+    result: Callable[[], object]  # waits for the real backend
 
 
-class EmulatedLane:
+class EmulatedLink:
     """Carries one collective at a time, each from the moment when the last rank joins it.
 
     The hold is on the host, for NCCL too: a kernel that spins would follow the GPU's changing clock rate.
     """
 
-    def __init__(self, context: RankContext, link: Link) -> None:
-        self._real = context.lane
-        self.holds_the_host = context.lane.holds_the_host
-        self.at_once = 1
+    def __init__(self, context: RankContext, link: Link, blocking: Callable[[Callable[[], Any]], Any]) -> None:
+        self._blocking = blocking
         self._takes_s = cache(lambda kind, nbytes: float(link.times_ms(kind, nbytes, context.world_size)) / 1e3)
         self._unheld: list[_Sent] = []
         self._clock = context.clock
@@ -49,24 +48,28 @@ class EmulatedLane:
         self._thread = threading.Thread(target=self._serve, name="dplab-link", daemon=True)
         self._thread.start()
 
-    def run(self, collective: Collective, tensors: list[torch.Tensor], launch: Launch) -> Future:
-        real = copy.copy(collective)
-        sent, self._unheld = [*self._unheld, _Sent(collective, real, self._real.run(real, tensors, launch))], []
-        fulfil, held = promise(self._device)
-        self._held.put(partial(fulfil, partial(self._hold, sent)))
-        return held
-
-    def watch(self, collective: Collective, launch: Launch, *, last: bool) -> Any:
+    def hold(
+        self, collective: Collective, timer: CollectiveTimer, work: Any, tensors: list[torch.Tensor], *, may_defer: bool
+    ) -> Any:
         """DDP waits for all buckets together, so a short one need not wake the holding thread, which costs compute.
 
         The next one that is held pays for its time on the link.
         """
+        real = copy.copy(collective)
+        if timer.watch(real, work):
+            future = work and work.get_future()
+        else:
+            work.wait()
+            real.stamp_end()
+            future = None
+        self._unheld.append(_Sent(collective, real, future.wait if future else lambda: tensors))
         short = self._takes_s(collective.kind, collective.nbytes) < _WORTH_HOLDING_S
-        if last or not short or len(self._unheld) + 1 == JOINS_AT_ONCE:
-            return None
-        work = self._real.watch(real := copy.copy(collective), launch, last=False)
-        self._unheld.append(_Sent(collective, real, work.get_future()))
-        return work
+        if may_defer and short and len(self._unheld) < JOINS_AT_ONCE:
+            return work
+        sent, self._unheld = self._unheld, []
+        fulfil, held = promise(self._device)
+        self._held.put(partial(fulfil, partial(self._hold, sent)))
+        return FutureWork(held, self._blocking)
 
     def close(self) -> None:
         self._held.put(None)
@@ -82,7 +85,7 @@ class EmulatedLane:
 
     def _hold(self, sent: list[_Sent]) -> object:
         self._serial += 1
-        results = [own.future.wait() for own in sent]
+        results = [own.result() for own in sent]
         times = [own for _, real, _ in sent for own in (self._time(real.ready), self._end_of(real))]
         self._progress.post_joins(self._serial, times)
         latest = self._latest_of_all_ranks()

@@ -28,8 +28,9 @@ def run_as_rank(workload: Workload | str, settings: Settings, folder: Path, devi
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     job = Job(workload, settings, device)
-    writer = RankWriter(folder, job.description.facts(hardware_of_this_job(device), settings, has_loss=True))
-    Trainer(RankContext(device, backend, SharedState(), rank=0, world_size=1), job, Train(settings), writer.take).run()
+    writer = RankWriter(folder, job.description.facts(hardware_of_this_job(device, backend), settings, has_loss=True))
+    context = RankContext(device, backend, SharedState(), rank=0, world_size=1)
+    Trainer(context, job, Train(settings), lambda message: writer.write([message])).run()
     writer.close()
     dist.barrier()  # so that rank 0 finds every file complete
     dist.destroy_process_group()

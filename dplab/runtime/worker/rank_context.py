@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dplab.errors import BAD_CONNECTION, Refusal
 from dplab.runtime.protocol import Join
 from dplab.runtime.shared_state import SharedState
 from dplab.tracing.instruments import Instruments
@@ -18,7 +19,8 @@ class RankContext(Instruments):
     """`rank` and `world_size` count the ranks that share `shared`."""
 
     def __init__(self, device: torch.device, backend: str, shared: SharedState, rank: int, world_size: int) -> None:
-        super().__init__(device, backend)
+        super().__init__(device)
+        self.backend = backend
         self.rank = rank
         self.world_size = world_size
         self.shared = shared
@@ -35,6 +37,7 @@ def join_process_group(join: Join, shared: SharedState, store_fd: int) -> RankCo
     if join.gpu is not None:
         torch.cuda.set_device(device := torch.device("cuda", join.gpu))
     context = RankContext(device, join.backend, shared, join.rank, join.world_size)
+    context.progress.enter("connecting")
     # A TCPStore would listen on every interface. This file has no name, so nothing is left of it.
     store = dist.FileStore(f"/proc/self/fd/{store_fd}", join.world_size)
     device_id = device if join.backend == "nccl" else None
@@ -42,5 +45,11 @@ def join_process_group(join: Join, shared: SharedState, store_fd: int) -> RankCo
         join.backend, store=store, rank=join.rank, world_size=join.world_size, timeout=_NEVER, device_id=device_id
     )
     # NCCL connects ranks on first use; its errors belong to start-up.
-    dist.all_reduce(torch.zeros(1, device=device))
+    # It takes other paths for large tensors, and only reading the result shows a hang.
+    context.progress.pulse()
+    for elements in (1, 2**20):
+        dist.all_reduce(ones := torch.ones(elements, device=device))
+        if (total := ones.min().item()) != join.world_size:
+            raise Refusal(f"An all-reduce of ones over {join.world_size} ranks gave {total}. {BAD_CONNECTION}")
+    context.progress.enter("idle")
     return context

@@ -20,6 +20,7 @@ class MissingGradients(Exception):
 
 class Strategy:
     waits_in_backward = False  # `backward` returns only once the gradients are averaged
+    has_buckets = True  # the all-reduces that its gradients set off are the same in every step
     uses_streams = False  # on a GPU, compute waits for its side streams and not for its collectives
     takes_sparse_gradients = False
 

@@ -49,7 +49,7 @@ class Bucketed(Strategy):
 
     def launch(self, flat: Tensor) -> dist.Work:
         if self.settings.all_reduce == "backend":
-            return dist.all_reduce(flat, group=self.comm.group, async_op=True)
+            return dist.all_reduce(flat, async_op=True)
         return self.comm.in_background(flat, partial(getattr(all_reduce, self.settings.all_reduce), flat, self.comm))
 
     def finish_reducing(self) -> None:

@@ -27,7 +27,7 @@ class TorchDDP(Strategy):
 
     def wrap(self, module: nn.Module) -> nn.Module:
         settings = self.settings
-        options: dict[str, Any] = settings.ddp_kwargs() | {"process_group": self.comm.group, "init_sync": False}
+        options: dict[str, Any] = settings.ddp_kwargs() | {"init_sync": False}
         if settings.bucket_cap_mb_list and not TAKES_CAP_LISTS:
             raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
         if settings.bucket_cap_mb == 0:
@@ -52,7 +52,7 @@ class TorchDDP(Strategy):
         if settings.gradient_dtype:
             compress = _COMPRESSION_HOOKS[settings.gradient_dtype]
             # Under its own name DDP refuses the bf16 hook without NCCL, although gloo can reduce bf16.
-            ddp.register_comm_hook(comm.group, lambda state, bucket: compress(state, bucket))
+            ddp.register_comm_hook(None, lambda state, bucket: compress(state, bucket))
         elif settings.powersgd_rank:
 
             def low_rank(state: Any, bucket):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202  DDP checks them
@@ -67,7 +67,12 @@ class TorchDDP(Strategy):
         return self.model.no_sync()
 
     def finish_reducing(self) -> None:
-        if self.comm.tracer.reduced_elements < self._elements:
+        tracer = self.comm.tracer
+        if tracer.in_step and tracer.step.traced:
+            reduced = tracer.collectives.reduced_elements >= self._elements
+        else:
+            reduced = torch_private.has_reduced(self.model) and any(own.grad is not None for own in self.parameters)
+        if not reduced:
             raise MissingGradients
 
     def settle(self) -> None:

@@ -36,6 +36,7 @@ def import_library(device: torch.device) -> Any:
 class DeepSpeedZero(Strategy):
     model: Any
     uses_streams = True
+    has_buckets = False
 
     @classmethod
     def load(cls, device: torch.device) -> None:

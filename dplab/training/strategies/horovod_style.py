@@ -34,7 +34,7 @@ class DistributedOptimizer:
 
     def fuse(self, parameters: list[Tensor]) -> None:
         flat = flatten(gradients_of(parameters)).div_(self.comm.world_size)
-        self._flying.append((parameters, flat, dist.all_reduce(flat, group=self.comm.group, async_op=True)))
+        self._flying.append((parameters, flat, dist.all_reduce(flat, async_op=True)))
 
     def synchronize(self) -> None:
         """`step` calls it; call it earlier to clip the averaged gradients."""

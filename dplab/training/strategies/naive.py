@@ -10,5 +10,5 @@ class Naive(Strategy):
         for parameters in self.buckets():  # one for each dtype
             gradients = gradients_of(parameters)
             flat = flatten(gradients).div_(self.comm.world_size)
-            dist.all_reduce(flat, group=self.comm.group)
+            dist.all_reduce(flat)
             unflatten(flat, into=gradients)

@@ -7,14 +7,13 @@ import numpy as np
 
 from dplab.costs.link import bus_factor
 from dplab.timeline import metrics
-from dplab.timeline.tables import COLLECTIVES, COMPUTE, KINDS, Table, Tables, is_kind
+from dplab.timeline.tables import COLLECTIVES, COMPUTE, DTYPES, KINDS, Table, Tables, is_kind
 from dplab.timeline.timeline import Timeline
 from dplab.units import format_bytes, format_ms, format_number, plural
+from dplab.view.charts.lanes import RankLanes
 from dplab.view.charts.layers import Layers, numbered
 from dplab.view.charts.style import plain
 
-MOST_RANKS = 8
-RANK_HEIGHT = 2.3  # a compute lane, a communication lane and a gap, in lanes
 _MOST_BARS_IN_LANE = 100
 _NAMES_IN_HOVER = 5
 _AXIS_SHARE_OF_LETTER = 0.009
@@ -34,48 +33,31 @@ class Bar(NamedTuple):
     buckets: Sequence[int] = ()  # that it fills or carries
 
 
-def lanes(run: Timeline, step: Tables, wanted: int | None = None) -> dict[int, tuple[str, str]]:
-    """The ranks to draw, with the names of their two lanes. Of many, two say more than all."""
-    ranks = step.steps["rank"].tolist()
-    if run.world_size > 2 and run.facts.origin == "predicted" and _all_alike(step):
-        return {ranks[0]: ("all ranks", "")}
-    if run.world_size <= MOST_RANKS or len(ranks) == 1:
-        return {rank: (f"rank {rank}", "") for rank in ranks}
-    by_work = np.argsort(metrics.work_ms(metrics.per_rank_step(step)), kind="stable")
-    roles = {ranks[by_work[(len(ranks) - 1) // 2]]: "typical", ranks[by_work[-1]]: "slowest"}
-    if wanted in ranks:
-        roles.setdefault(wanted, "chosen")
-    return {rank: (role, f"(rank {rank})") for rank, role in roles.items()}
-
-
-def _all_alike(step: Tables) -> bool:
-    """Every rank of a prediction has the same number of spans."""
-    times = np.stack([step.spans[edge].reshape(len(step.steps), -1) for edge in ("start_ms", "end_ms")], 1)
-    return bool((times == times[0]).all())
-
-
-def bars(run: Timeline, step: Tables, tops: dict[int, float], axis_ms: float) -> Iterator[Bar]:
+def bars(run: Timeline, step: Tables, tops: dict[RankLanes, float], axis_ms: float) -> Iterator[Bar]:
     """`tops` gives the upper edge of each drawn rank's lanes."""
     origin = float(step.steps["start_ms"].min())
     collectives = step.spans[is_kind(step.spans, *COLLECTIVES)]
     joined = metrics.transfer_starts(collectives)
     exposed = metrics.exposed(step)
     members, layers = _Members(run), Layers(run.facts)
-    for row, rank in enumerate(step.steps["rank"].tolist()):
-        if rank not in tops:
-            continue
-        spans, own = step.spans[step.spans["rank"] == rank], collectives["rank"] == rank
+    sizes = [len(group.ranks) or run.world_size for group in step.groups]
+    for lanes, top in tops.items():
+        row = int(np.searchsorted(step.steps["rank"], lanes.rank))
+        spans = step.spans[step.spans["rank"] == lanes.rank]
         gaps = np.stack([exposed.start, exposed.end], 1)[exposed.row == row] - origin
         gaps = gaps[gaps[:, 1] - gaps[:, 0] > axis_ms * _LEAST_GAP_SHARE]
         # Many short waits would bury the phases, so they become a strip along the lane's lower edge.
         dense = len(gaps) > _MOST_STRIPED_GAPS
         drawn = [
-            *_compute(step, spans, origin, tops[rank], layers, axis_ms * _LEAST_LAYER_SHARE[dense]),
-            *_exposed(gaps, *((tops[rank] + 0.86, 0.26) if dense else (tops[rank] + 0.5, 0.86))),
-            *_communication(step, spans, collectives[own], joined[own], members, origin, tops[rank] + 1),
+            *_compute(step, spans, origin, top, layers, axis_ms * _LEAST_LAYER_SHARE[dense]),
+            *_exposed(gaps, *((top + 0.86, 0.26) if dense else (top + 0.5, 0.86))),
         ]
+        for lane, groups in enumerate(lanes.groups, 1):
+            own = (collectives["rank"] == lanes.rank) & np.isin(collectives["group"], groups)
+            queued = spans[is_kind(spans, "queued") & np.isin(spans["group"], groups)]
+            drawn += _communication(step, queued, collectives[own], joined[own], members, sizes, origin, top + lane)
         for bar in drawn:
-            covered = gaps if bar.y < tops[rank] + 1 and not dense else gaps[:0]
+            covered = gaps if bar.y < top + 1 and not dense else gaps[:0]
             yield _with_fitting_text(bar, covered, axis_ms) if bar.texts else bar
 
 
@@ -123,7 +105,6 @@ class _Members:
     """The hover's list of parameters, which is the same on every rank."""
 
     def __init__(self, run: Timeline) -> None:
-        self.world_size = run.world_size
         self._facts = run.facts
         self._known: dict[tuple[int, int], str] = {}
 
@@ -139,9 +120,15 @@ class _Members:
 
 
 def _communication(
-    step: Tables, spans: Table, collectives: Table, joined: metrics.Floats, members: _Members, origin: float, top: float
+    step: Tables,
+    queued: Table,
+    collectives: Table,
+    joined: metrics.Floats,
+    members: _Members,
+    sizes: list[int],
+    origin: float,
+    top: float,
 ) -> Iterator[Bar]:
-    queued = spans[is_kind(spans, "queued")]
     ready_at = dict(zip(queued["order"].tolist(), queued["start_ms"].tolist(), strict=True))
     groups = _groups(collectives, joined)
     tracks = _tracks(groups)
@@ -153,11 +140,12 @@ def _communication(
         ready = min(ready_at.get(head.order, np.inf) - origin, start)
         inside = range(head.bucket, group[-1].bucket + 1) if head.bucket >= 0 else range(0)
         title = numbered("bucket", inside) if inside else step.names[head.name]
-        size = f" of {format_bytes(nbytes)}" * bool(nbytes)
+        size = f" of {format_bytes(nbytes)} {DTYPES[head.dtype]}".rstrip() * bool(nbytes)
+        size += f" {'to' if kind == 'send' else 'from'} rank {head.peer}" * (head.peer >= 0)
         hover = f"<b>{plain(title)}</b>: {f'{len(group)} × ' * (len(group) > 1)}{kind}{size}<br>{_when(start, end)}"
         hover += f"<br>queued {format_ms(start - ready)}, peer wait {format_ms(join - start)}"
         hover += f"<br>transfer {format_ms(end - join)}"
-        if end > join and len(group) == 1 and (on_bus := nbytes * bus_factor(kind, members.world_size)):
+        if end > join and len(group) == 1 and (on_bus := nbytes * bus_factor(kind, sizes[head.group])):
             hover += f", bus {format_number(on_bus / (end - join) / 1e6)} GB/s"
         hover += members.describe(inside[0], inside[-1]) if inside else ""
         y = top + 0.24 + (track + 0.5) * height
@@ -181,18 +169,22 @@ class _Collective(NamedTuple):
     name: int
     nbytes: int
     bucket: int
+    group: int
+    dtype: int
+    peer: int
     joined: float
 
 
 def _groups(collectives: Table, joined: metrics.Floats) -> list[list[_Collective]]:
     """Each collective alone, or where there are more than a lane can show, runs of neighbours."""
     columns = [
-        collectives[name].tolist() for name in ("order", "start_ms", "end_ms", "kind", "name", "nbytes", "bucket")
+        collectives[name].tolist()
+        for name in ("order", "start_ms", "end_ms", "kind", "name", "nbytes", "bucket", "group", "dtype", "peer")
     ]
     crowded = len(collectives) > _MOST_BARS_IN_LANE
     widest = np.ptp(collectives["end_ms"]) / _MOST_BARS_IN_LANE * 1.5 if crowded else -np.inf
     groups: list[list[_Collective]] = []
-    for own in sorted(map(_Collective, *columns, joined.tolist())):
+    for own in sorted(map(_Collective, *columns, joined.tolist()), key=lambda own: own.start):
         head = groups[-1][0] if groups else None
         follows = head and head.kind == own.kind and (own.bucket >= head.bucket >= 0 or own.bucket == head.bucket)
         if head and follows and own.end - head.start < widest:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import plotly.graph_objects as go
 
 from dplab.timeline.naming import told_apart
-from dplab.timeline.timeline import Timeline
+from dplab.timeline.timeline import Timeline, format_overlap
 from dplab.units import format_ms, plural
 from dplab.view.charts import legend, style
-from dplab.view.charts.bars import RANK_HEIGHT, Bar, bars, lanes
+from dplab.view.charts.bars import Bar, bars
+from dplab.view.charts.lanes import lanes
 
 LEFT_PX, _BELOW_PX, _LEGEND_PX = 124, 40, 24
 _DENSE_BARS, _DENSE_SHARE_OF_AXIS = 30, 0.008
@@ -41,7 +42,7 @@ def length_ms(panel: Panel) -> float:
 def draw(panels: Sequence[Panel], axis_ms: float) -> Drawing:
     steps = [panel.run.tables.only(panel.step) for panel in panels]
     drawn_ranks = [lanes(panel.run, step, panel.rank) for panel, step in zip(panels, steps, strict=True)]
-    lane_px = 27 if sum(map(len, drawn_ranks)) <= 6 else 21
+    lane_px = 27 if sum(own.height for ranks in drawn_ranks for own in ranks) < 14 else 21
     by_kind: dict[str, list[Bar]] = {name: [] for name in legend.KINDS}
     links: dict[str, list[list[int]]] = {name: [] for name in legend.KINDS}
     ticks: dict[float, str] = {}
@@ -50,13 +51,13 @@ def draw(panels: Sequence[Panel], axis_ms: float) -> Drawing:
         lines = _heading(panel)
         y += (style.LINE_PX * len(lines) + 4) / lane_px
         headings.append(style.caption(lines, y=y, yref="y", xshift=-LEFT_PX))
-        tops = {rank: y + position * RANK_HEIGHT for position, rank in enumerate(ranks)}
-        for rank, (name, aside) in ranks.items():
-            ticks |= {tops[rank] + 0.5: f"<b>{name}</b> compute", tops[rank] + 1.6: f"{aside} comm"}
+        tops = {}
+        for own in ranks:
+            tops[own], y = y, y + own.height
+            ticks |= {tops[own] + place: label for place, label in own.labels(panel.run.world_size, step)}
         for bar in bars(panel.run, step, tops, axis_ms):
             by_kind[bar.kind].append(bar)
             links[bar.kind].append([number, *bar.buckets])
-        y += len(ranks) * RANK_HEIGHT
     layout = style.layout(
         barmode="overlay",
         showlegend=False,
@@ -97,11 +98,13 @@ def _trace(name: str, own: list[Bar], axis_ms: float, lane_px: int) -> dict[str,
 def _heading(panel: Panel) -> list[str]:
     run = panel.run
     row = run.step_numbers.index(panel.step)
-    step_ms, exposed_ms, overlap = (run.per_step[name][row] for name in ("step_ms", "exposed_ms", "overlap"))
+    own = {name: column[row] for name, column in run.per_step.items()}
     which = "step" if run.facts.origin == "predicted" else f"step {panel.step}"
-    numbers = f"{which}: {format_ms(step_ms)}, exposed {format_ms(exposed_ms)}, overlap {overlap:.0%}"
+    numbers = f"{which}: {format_ms(own['step_ms'])}" + f", {format_overlap(own)}" * bool(run.traced[row])
     buckets = f"{plural(len(run.facts.buckets), 'bucket')} · " * bool(run.facts.buckets)
-    return style.heading(panel.title or run.label, buckets + numbers, run.source)
+    return style.heading(
+        panel.title or run.label, buckets + numbers, "; ".join(filter(None, [run.source, run.tracing_note(panel.step)]))
+    )
 
 
 def gantt(*timelines: Timeline, step: int | None = None) -> go.Figure:

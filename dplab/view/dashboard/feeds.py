@@ -7,6 +7,7 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
 import numpy as np
 
 from dplab.config.settings import Settings
@@ -78,7 +79,7 @@ class LiveFeed(Feed):
 
     def newest(self) -> Panel | None:
         runs = self._by_collector()
-        return Panel(_timeline(runs[-1][-RECENT_STEPS:]), runs[-1][-1].step) if runs else None
+        return _newest_traced(_timeline(runs[-1][-RECENT_STEPS:])) if runs else None
 
     def open(self, step: int, rank: int | None) -> Panel | None:
         entries = [entry for entry in self._entries() if entry.step == step]
@@ -125,16 +126,22 @@ class LiveFeed(Feed):
     def medians(self, request: Request) -> dict[float | None, float]:
         for own in self._by_collector():
             if len(own) >= _FEWEST_STEPS:
-                self._medians[own[0].request] = statistics.median(entry.step_ms for entry in own[-RECENT_STEPS:])
+                recent = own[-RECENT_STEPS:]
+                untraced = [entry for entry in recent if not entry.traced]
+                self._medians[own[0].request] = statistics.median(entry.step_ms for entry in untraced or recent)
         while len(self._medians) > WINDOW:
             self._medians.popitem(last=False)
         return _by_cap(self._medians, request)
 
 
 def _timeline(entries: list[Entry]) -> Timeline:
-    run = entries[0].collector.timeline([entry.record for entry in entries])
+    run = entries[0].collector.timeline([entry.records for entry in entries])
     assert run
     return run
+
+
+def _newest_traced(run: Timeline) -> Panel:
+    return Panel(run, run.step_numbers[run.nearest_traced[-1]])
 
 
 def _by_cap(medians: dict[Request, float], request: Request) -> dict[float | None, float]:
@@ -162,7 +169,8 @@ class SavedFeed(Feed):
     def open(self, step: int, rank: int | None) -> Panel | None:
         if not self.run or step not in self.run.step_numbers:
             return None
-        return Panel(Timeline(self.run.facts, self.run.tables.only(step)), step, rank=rank)
+        facts = msgspec.structs.replace(self.run.facts, untraced_step_ms=())
+        return Panel(Timeline(facts, self.run.tables.only(step)), step, rank=rank)
 
     def basis(self, request: Request) -> Timeline | None:
         return self.run
@@ -212,4 +220,4 @@ class FolderFeed(SavedFeed):
         return "Following the job.", True
 
     def newest(self) -> Panel | None:
-        return Panel(self.run, self.run.step_numbers[-1]) if self.run else None
+        return _newest_traced(self.run) if self.run else None

@@ -21,6 +21,7 @@ _PARTS = {
     "peer wait": (style.YELLOW, "Waiting for a slower rank to join a collective, with no compute to hide it."),
     "data": (style.GREY, KINDS["data"].meaning),
     "other": ("#8884", "Neither compute nor communication, such as waking from a wait or reporting the step."),
+    "not traced": ("#8884", "Backward and its communication, which only a traced step tells apart."),
     "stalls": ("#7B3FA0", "What steps of over 1.5 times the median add to the mean. It comes on top of the median."),
     "exposed communication": (_STRIPES, "Transfer and peer wait, which only all ranks' files could tell apart."),
 }
@@ -45,6 +46,8 @@ def _where_it_goes(run: Timeline) -> str:
     parts = run.breakdown()
     if run.facts.origin != "predicted" and len(run.ranks) < run.world_size:
         parts["exposed communication"] = parts.pop("exposed transfer") + parts.pop("peer wait")
+    if not run.traced.any():
+        parts["not traced"] = parts.pop("other")
     total = sum(parts.values())
     shown = {name: ms for name, ms in parts.items() if ms >= _LEAST_PART * total}
     bar = "".join(
@@ -61,7 +64,7 @@ def _where_it_goes(run: Timeline) -> str:
 
 def _scaling(run: Timeline, alone_ms: float | None) -> str:
     numbers = run.medians
-    if run.world_size == 1 or not numbers["comm_ms"]:
+    if run.world_size == 1 or not numbers["comm_ms"] > 0:
         return ""
     if alone_ms:
         meaning = f"The step on one rank alone, predicted to be {format_ms(alone_ms)}, over this one."
@@ -71,9 +74,10 @@ def _scaling(run: Timeline, alone_ms: float | None) -> str:
 
 
 def tiles(run: Timeline, alone_ms: float | None, pinned: Timeline | None) -> str:
-    numbers, predicted, count = run.medians, run.facts.origin == "predicted", len(run.step_numbers)
+    numbers, predicted, count = run.medians, run.facts.origin == "predicted", len(run.timed_ms)
     which = "predicted step" if predicted else f"median of {count:,}" if count > 1 else f"step {run.step_numbers[0]}"
-    shown = [_tile(format_ms(numbers["step_ms"]), which, run.source), _where_it_goes(run)]
+    meaning = run.source + "; steps with the tracer off" * bool(len(run.untraced_ms))
+    shown = [_tile(format_ms(numbers["step_ms"]), which, meaning), _where_it_goes(run)]
     if not math.isnan(numbers["samples_per_s"]):
         shown.append(_tile(format_number(numbers["samples_per_s"]), "samples/s", "On all ranks together."))
     shown.append(_scaling(run, alone_ms))

@@ -1,0 +1,37 @@
+"""Timing steps with the tracer off, on a model whose weights must stay as they are."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from dplab.runtime.worker.rank_context import RankContext
+from dplab.tracing.torch_private import local_part
+from dplab.training.job import Job
+
+
+def time_untraced(
+    context: RankContext, job: Job, step: Callable[[], None], count: int, steps_before: int
+) -> list[float]:
+    """The ms of `count` steps, after one that brings the ranks back into step. Empty if the data ran out."""
+    assert job.strategy
+    with torch.no_grad():
+        weights = [local_part(own).to("cpu", copy=True) for own in job.strategy.weights()]
+        buffers = [own.clone() for own in job.module.buffers()]
+    clock, marks = context.clock, []
+    context.progress.begin_step(-1, traced=False)
+    for done in range(count + 1):
+        if not context.shared.may_start(steps_before + done):
+            break
+        step()
+        marks.append(clock.mark())
+    if marks:
+        clock.wait(marks[-1])
+    times = [clock.read(mark) for mark in marks]
+    clock.release(marks)
+    with torch.no_grad():
+        for own, saved in zip(job.strategy.weights(), weights, strict=True):
+            local_part(own).copy_(saved)
+        for own, saved in zip(job.module.buffers(), buffers, strict=True):
+            own.data = saved
+    return [] if job.batches.ran_out else [(end - start) * 1e3 for start, end in itertools.pairwise(times)]

@@ -1,0 +1,111 @@
+"""What a call of a collective is: its tensors, its group, and what it is for."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dplab.timeline.tables import ALL_RANKS, Group
+from dplab.tracing import torch_private
+from dplab.tracing.patches import Call
+
+_CPU = torch.device("cpu")
+_PASSING_ON = ("dplab.tracing.", "torch._dynamo.", "torch._compile", "torch._ops", "deepspeed.comm.",
+               "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger",
+               "torch.distributed._functional_collectives")  # fmt: skip
+_SHARDING = ("torch.distributed.fsdp.", "torch.distributed.optim.", "deepspeed.")
+_STRATEGIES = "dplab.training.strategies."
+_DDP = ("torch.nn.parallel.distributed", "torch.distributed.algorithms.", "torch.distributed.utils")
+_MOST_FRAMES = 24
+
+
+class Route(NamedTuple):
+    """Where a group sends tensors of one device."""
+
+    group: Group
+    backend: str
+
+
+def tensors_in(argument: Any) -> Iterator[Tensor]:
+    if isinstance(argument, Tensor):
+        yield argument
+    else:
+        for part in argument:
+            yield from tensors_in(part)
+
+
+def whole_of(call: Call) -> list[Tensor]:
+    """The tensors whose bytes are the collective's size."""
+    position = call.signature.whole
+    return [] if position is None else list(tensors_in(call.arguments[position]))
+
+
+def device_of(call: Call, tensors: list[Tensor]) -> torch.device:
+    return (
+        tensors[0].device if tensors else next((own.device for own in call.arguments if hasattr(own, "device")), _CPU)
+    )
+
+
+def route_of(group: dist.ProcessGroup, device: torch.device) -> Route:
+    ranks = ALL_RANKS if group is dist.group.WORLD else Group(group.group_name, torch_private.ranks_of(group))
+    return Route(ranks, torch_private.backend_name(group, device))
+
+
+def peer_of(call: Call, group: Group) -> int:
+    """The other end of a send or receive; -1 if there is none, or it may be anyone."""
+    if call.signature.kind not in ("send", "recv") or len(call.arguments) < 3:
+        return -1
+    return group.ranks[call.arguments[1]] if group.ranks else int(call.arguments[1])
+
+
+def is_synchronous(call: Call) -> bool:
+    """Whether its caller goes on only once it is done, or on a GPU, ordered on its own stream."""
+    return not call.from_cpp and not getattr(call.arguments[-1] if call.arguments else None, "asyncOp", True)
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_MOST_FRAMES):
+        if frame is None:
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def carries_objects(tensors: list[Tensor]) -> bool:
+    """all_gather_object and its kin read their result at once, which blocks the host on NCCL too."""
+    pickled = bool(tensors) and tensors[0].dtype in (torch.uint8, torch.int64)
+    return pickled and any(frame.f_code.co_name.endswith(("_object", "_object_list")) for frame in _callers())
+
+
+class Purpose(NamedTuple):
+    name: str
+    is_bucket: bool = False
+
+
+def purpose_of(call: Call, tensors: list[Tensor], reducing: bool, bucketed: frozenset[int]) -> Purpose:
+    """By who calls. `reducing`: in backward or just after. `bucketed` has the ids of the traced model's parameters."""
+    kind = call.signature.kind
+    if kind == "all_reduce" and (parameter := torch_private.parameter_being_accumulated()) is not None:
+        if tensors[0].dtype is torch.int32:  # DDP's map of unused parameters
+            return Purpose("internal")
+        return Purpose("gradients", id(parameter) in bucketed)
+    modules = ((own, own.f_globals.get("__name__", "")) for own in _callers())
+    frame, module = next(((own, name) for own, name in modules if not name.startswith(_PASSING_ON)), (None, ""))
+    if module.startswith((*_SHARDING, _STRATEGIES)):
+        if kind in ("all_gather", "broadcast", "scatter"):
+            return Purpose("weights")
+        # HSDP's all-reduce follows a reduce-scatter of the same bucket.
+        is_bucket = kind == "reduce_scatter" or module.startswith(_STRATEGIES)
+        return Purpose("gradients", is_bucket) if reducing else Purpose("internal")
+    if frame and module.startswith(_DDP):
+        if "comm_hooks" in module:
+            return Purpose("gradients")
+        return Purpose("buffers" if frame.f_code.co_name == torch_private.BUFFER_BROADCAST else "internal")
+    if call.from_cpp and kind == "all_reduce" and torch_private.in_autograd_callback():  # static_graph's first step
+        return Purpose("internal") if tensors[0].dtype is torch.int32 else Purpose("gradients", bool(bucketed))
+    return Purpose("own")

@@ -1,0 +1,242 @@
+"""Timing the collectives of a step, and the waits for them."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dplab.timeline.tables import ALL_RANKS
+from dplab.tracing import calls, torch_private
+from dplab.tracing.clocks import Timestamp
+from dplab.tracing.patches import Call, Launch
+from dplab.tracing.timers import Collective, CollectiveTimer, GlooTimer, NcclTimer
+
+if TYPE_CHECKING:
+    from dplab.tracing.tracer import StepTracer
+
+_MOST_COLLECTIVES = 100_000  # in a step; more mean that it never ends
+_ONE_CONNECTION = (
+    "With CUDA_DEVICE_MAX_CONNECTIONS=1, timing a collective would keep it from overlapping compute, "
+    "so those that run beside compute are not traced. Unset it to see them."
+)
+
+
+class ReadyBucket(NamedTuple):
+    number: int
+    full: Timestamp
+
+
+class Emulator(Protocol):
+    def hold(
+        self, collective: Collective, timer: CollectiveTimer, work: Any, tensors: list[Tensor], *, may_defer: bool
+    ) -> Any:
+        """The Work that ends when the emulated link would. With `may_defer`, its caller also waits for a later one."""
+
+
+class _ThreadState(threading.local):
+    bucket: ReadyBucket | None = None  # that this thread is reducing in several steps
+    bucket_started = False
+    inside = False  # a collective that is being timed, whose own calls are none
+
+
+class _Launched(NamedTuple):
+    collective: Collective
+    timer: CollectiveTimer
+    tensors: list[Tensor]
+
+
+class CollectiveTracer:
+    """In a traced step it times all collectives, and in the others those that block the host."""
+
+    def __init__(self, tracer: "StepTracer", device: torch.device) -> None:
+        self._tracer, self._clock = tracer, tracer.clock
+        self.timers: dict[str, CollectiveTimer] = {"gloo": GlooTimer(tracer.clock)}
+        if device.type == "cuda":
+            self.timers["nccl"] = NcclTimer(tracer.clock, device)
+        self.link: Emulator | None = None
+        self.reduced_elements = 0  # of gradients, since the latest backward began
+        self._buckets = 0
+        self._bucketed: frozenset[int] = frozenset()
+        self._elements = 0
+        self._one_connection = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+        self._routes: dict[tuple[str, str], calls.Route] = {}
+        self._uses_nccl = False  # whose waits leave the host free
+        self._thread = _ThreadState()
+        self._unfinished: dict[int, Collective] = {}  # those that only a wait can end, by what will be waited for
+        self._coalescing: dict[str, list[_Launched]] = {}
+
+    def number_buckets_of(self, parameters: Sequence[Tensor]) -> None:
+        """All-reduces that these parameters' gradients set off are the step's buckets."""
+        self._bucketed = frozenset(map(id, parameters))
+        self._elements = sum(parameter.numel() for parameter in parameters)
+
+    def begin_backward(self) -> None:
+        self.reduced_elements = self._buckets = 0
+
+    def end_step(self) -> None:
+        self._unfinished.clear()
+
+    def bucket_is_full(self, bucket: Tensor, kind: str = "all_reduce") -> ReadyBucket:
+        self.reduced_elements += bucket.numel()
+        self._buckets += 1
+        self._tracer.progress.count_bucket()
+        if kind != "reduce_scatter":  # whose tensor is the resulting gradient, and no buffer
+            for observer in self._tracer.observers:
+                observer.on_bucket(bucket)
+        return ReadyBucket(self._buckets - 1, self._clock.mark())
+
+    @contextmanager
+    def carrying(self, bucket: ReadyBucket) -> Iterator[None]:
+        """This thread's collectives belong to that bucket, and each ends before the next starts."""
+        self._thread.bucket, self._thread.bucket_started = bucket, False
+        yield
+        self._thread.bucket = None
+
+    def on_call(self, call: Call, launch: Launch) -> Any:
+        tracer, thread = self._tracer, self._thread
+        launched = None if thread.inside or not tracer.in_step else tracer.guarded(self._begin, call)
+        if not launched:
+            return launch()
+        step, thread.inside = tracer.step, True
+        try:
+            work = launch()  # if it raises, the collective never ran
+        finally:
+            thread.inside = False
+        step.collectives.append(launched.collective)
+        work = tracer.guarded(self._launched, call, launched, work) or work
+        if thread.bucket and work:
+            work.wait()
+        return work
+
+    def _begin(self, call: Call) -> _Launched | None:
+        tracer, kind = self._tracer, call.signature.kind
+        step, tensors = tracer.step, calls.whole_of(call)
+        device = calls.device_of(call, tensors)
+        if (route := self._routes.get(key := (call.group.group_name, device.type))) is None:
+            route = self._routes[key] = calls.route_of(call.group, device)
+            self._uses_nccl |= route.backend == "nccl"
+        synchronous = calls.is_synchronous(call) or kind == "barrier"
+        if route.backend == "gloo":
+            blocks_host = synchronous or (kind in ("send", "recv") and not call.from_cpp)
+        else:
+            blocks_host = kind == "barrier" or (synchronous and calls.carries_objects(tensors))
+        if not (step.traced or blocks_host) or device.type == "meta" or len(step.collectives) > _MOST_COLLECTIVES:
+            return None
+        if not (timer := self.timers.get(route.backend)):
+            tracer.cannot_see(f"Collectives over {route.backend} on {device.type} are not timed.")
+            return None
+        purpose = calls.purpose_of(call, tensors, tracer.phase in ("backward", "sync"), self._bucketed)
+        collective = Collective(kind, None, sum(map(torch_private.nbytes_of, tensors)), len(step.phases) - 1)
+        if carried := self._thread.bucket:
+            collective.bucket, collective.full = carried.number, None if self._thread.bucket_started else carried.full
+            self._thread.bucket_started, purpose = True, calls.Purpose("gradients")
+        elif purpose.is_bucket:
+            collective.bucket, collective.full = self.bucket_is_full(tensors[0], kind)
+            collective.ready = collective.full
+        if self._one_connection and route.backend == "nccl" and not (synchronous or self.link):
+            tracer.cannot_see(_ONE_CONNECTION)
+            return None
+        collective.ready = timer.now(device) if collective.ready is None else collective.ready
+        collective.group, collective.peer = route.group, calls.peer_of(call, route.group)
+        collective.dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
+        collective.purpose, collective.blocks_host, collective.at_once = purpose.name, blocks_host, timer.at_once
+        tracer.progress.launch()
+        return _Launched(collective, timer, tensors)
+
+    def _launched(self, call: Call, launched: _Launched, work: Any) -> Any:
+        """Returns a Work to take the real one's place, if any."""
+        collective, timer, tensors = launched
+        on_gloo = isinstance(timer, GlooTimer)
+        if not on_gloo and (batch := self._coalescing.get(call.group.group_name)) is not None:
+            batch.append(launched)  # NCCL launches it only with the rest
+            return None
+        if self.link and collective.group == ALL_RANKS and collective.kind not in ("barrier", "send", "recv"):
+            may_defer = call.from_cpp and collective.bucket >= 0 and self.reduced_elements < self._elements
+            return self.link.hold(collective, timer, work, tensors, may_defer=may_defer)
+        if (on_gloo and work and calls.is_synchronous(call)) or not timer.watch(collective, work):
+            awaited = [work] if not call.from_cpp else calls.tensors_in(call.arguments[0])
+            self._unfinished.update(dict.fromkeys(map(_key, awaited), collective))
+        elif work is None and (on_gloo or self._clock.on_compute_stream()) and self._holds_compute():
+            self._tracer.step.blocked.append((collective.ready, collective.end))
+        return None
+
+    def on_coalesced(self, group: dist.ProcessGroup, start: bool, launch: Launch) -> Any:
+        batch = self._coalescing.pop(group.group_name, [])
+        work = launch()
+        if start:
+            self._coalescing[group.group_name] = []
+        for collective, timer, _ in batch:
+            self._tracer.guarded(timer.watch, collective, work)
+        return work
+
+    def on_wait(self, awaited: object, wait: Launch) -> Any:
+        tracer = self._tracer
+        if not tracer.in_step or self._thread.inside:
+            return wait()
+        unfinished = tracer.guarded(self._take_unfinished, awaited) if self._unfinished else None
+        if not (unfinished or tracer.step.traced or self._clock.compute_stream is None):
+            return wait()
+        try:
+            return self.blocking(wait, host=bool(unfinished) or not self._uses_nccl)
+        finally:
+            if unfinished:
+                unfinished.stamp_end()
+
+    def _take_unfinished(self, awaited: object) -> Collective | None:
+        return self._unfinished.pop(_key(awaited), None)
+
+    def on_stream_wait(self, stream: Any, wait: Launch) -> Any:
+        tracer = self._tracer
+        return (
+            self.blocking(wait)
+            if tracer.in_step and tracer.step.traced and stream == self._clock.compute_stream
+            else wait()
+        )
+
+    def blocking(self, wait: Launch, *, host: bool = True) -> Any:
+        """Wait for a collective. A rank is blocked if its compute stream waits, or the `host` behind it."""
+        tracer = self._tracer
+        before = tracer.guarded(self._mark_if_blocked, host) if tracer.in_step else None
+        if before is None:
+            return wait()
+        step = tracer.step
+        result = wait()
+        if (after := tracer.guarded(self._clock.mark, self._clock.compute_stream)) is not None:
+            step.blocked.append((before, after))
+        return result
+
+    def _mark_if_blocked(self, host: bool) -> Timestamp:
+        blocked = self._holds_compute() and (host or self._clock.on_compute_stream())
+        return self._clock.mark(self._clock.compute_stream) if blocked else None
+
+    def _holds_compute(self) -> bool:
+        """On a GPU, backward has a thread of its own."""
+        own = threading.get_ident() == self._tracer.thread or torch_private.inside_autograd()
+        return own and not self._thread.bucket
+
+    def hop(self, kind: str, tensors: list[Tensor], backend: str, exchange: Launch) -> None:
+        """One round of a ring or tree, in which all ranks send and receive at once, timed as one collective."""
+        carried, timer, step = self._thread.bucket, self.timers[backend], self._tracer.step
+        assert carried
+        collective = Collective(kind, self._clock.mark(), tensors[0].nbytes if tensors else 0, len(step.phases) - 1)
+        collective.bucket, collective.full = carried.number, None if self._thread.bucket_started else carried.full
+        collective.purpose, self._thread.bucket_started = "gradients", True
+        collective.dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
+        step.collectives.append(collective)
+        self._tracer.progress.launch()
+        self._thread.inside = True
+        exchange()
+        self._thread.inside = False
+        if self.link:
+            self.link.hold(collective, timer, None, tensors, may_defer=False).wait()
+        else:
+            timer.watch(collective, None)
+
+
+def _key(awaited: object) -> int:
+    return torch_private.storage_of(awaited)[0] if isinstance(awaited, Tensor) else id(awaited)
