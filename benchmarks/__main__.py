@@ -9,6 +9,7 @@ import torch
 
 SUBJECTS = (
     "overhead",
+    "recording",
     "slider",
     "opening",
     "emulation",

@@ -80,15 +80,12 @@ def built_in(name, device):
     return dataclasses.replace(workload, model=model)
 
 
-def bare_step_ms(lab, workload, steps=10, around=None, average=statistics.median, **options):
-    """Stock DDP on the lab's own processes: per step the mean over ranks, then their `average`.
-
-    `around(model, optimizer, step)` may wrap the step function in an instrument, as a context manager.
-    """
+def bare_step_ms(lab, workload, steps=10, **options):
+    """Stock DDP on the lab's own processes: per step the mean over ranks, then their median."""
 
     def measure(rank, device):
         own = built_in(workload, device) if isinstance(workload, str) else workload
-        model, step, optimizer = bare.trainer(own, rank, device, **options)
+        _, step, _ = bare.trainer(own, rank, device, **options)
         cuda = device.type == "cuda"
         for _ in range(WARMUP[device.type]):
             step()
@@ -96,19 +93,12 @@ def bare_step_ms(lab, workload, steps=10, around=None, average=statistics.median
         def mark():
             return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if cuda else time.perf_counter()
 
-        def run(step):
-            return [mark(), *((step(), mark())[1] for _ in range(steps))]
-
-        if around:
-            with around(model, optimizer, step) as wrapped:
-                marks = run(wrapped)
-        else:
-            marks = run(step)
+        marks = [mark(), *((step(), mark())[1] for _ in range(steps))]
         if cuda:
             torch.cuda.synchronize()
         return [a.elapsed_time(b) if cuda else (b - a) * 1e3 for a, b in itertools.pairwise(marks)]
 
-    return average([statistics.mean(step) for step in zip(*lab.call(measure), strict=True)])
+    return statistics.median([statistics.mean(step) for step in zip(*lab.call(measure), strict=True)])
 
 
 def can_shape():

@@ -1,6 +1,5 @@
 """Every feature through every interface, beside its floor, on inputs that nothing was tuned on."""
 
-import json
 import pickle
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from support import hosts
 
 import dplab
 from benchmarks import inputs
-from benchmarks.harness import Row, bare_step_ms, compared, timed, versus
+from benchmarks.harness import Row, bare_step_ms, timed, versus
 from dplab.view.charts.gantt import static_figure
 
 
@@ -96,19 +95,6 @@ def run():
         )
 
     with tempfile.TemporaryDirectory() as folder:
-        if hosts.has_namespaces():
-            job, result = Path(__file__).with_name("traceml_job.py"), Path(folder, "times")
-            hosts.privately(
-                Path(sys.executable).with_name("traceml"),
-                "run",
-                job,
-                "--nproc-per-node=2",
-                "--args",
-                result,
-                cwd=folder,
-            )
-            traced, untraced = json.loads(result.read_text())
-            yield compared("Step under traceml-ai, mlp, cap 25 MiB, CPU", traced, "its untraced steps", untraced)
         with dplab.Lab() as lab:
             bert = inputs.hugging_face("BERT")
             yield Row("`lab.tune`, BERT, calibration included", f"{timed(lab.tune, bert)() / 1e3:.0f} s")

@@ -1,4 +1,4 @@
-"""Under `traceml run`: steps with and without its `trace_step`, in turn. Its sampler runs beside both."""
+"""Under `traceml run`: blocks of steps with and without its `trace_step`, in turn. Its sampler runs beside both."""
 
 import contextlib
 import json
@@ -11,18 +11,22 @@ import torch.distributed as dist
 import traceml_ai
 from support import bare
 
-from dplab import workloads
+from benchmarks import inputs
+
+BLOCK = 200
 
 if __name__ == "__main__":
     traceml_ai.init()
     dist.init_process_group("gloo")
-    model, step, _ = bare.trainer(workloads.create("mlp"), dist.get_rank(), torch.device("cpu"), bucket_cap_mb=25)
+    model, step, _ = bare.trainer(
+        inputs.tiny(int(sys.argv[2])), 0, torch.device("cpu"), bucket_cap_mb=inputs.TINY_CAP_MB
+    )
     times = {False: [], True: []}
-    for index in range(310):
+    for traced in [True, False] * 21:
         start = time.perf_counter()
-        with traceml_ai.trace_step(model) if index % 2 else contextlib.nullcontext():
-            step()
-        times[bool(index % 2)].append((time.perf_counter() - start) * 1e3)
-    if dist.get_rank() == 0:
-        Path(sys.argv[1]).write_text(json.dumps([times[True][5:], times[False][5:]]))
+        for _ in range(BLOCK):
+            with traceml_ai.trace_step(model) if traced else contextlib.nullcontext():
+                step()
+        times[traced].append((time.perf_counter() - start) * 1e3 / BLOCK)
+    Path(sys.argv[1]).write_text(json.dumps([times[True][1:], times[False][1:]]))
     dist.destroy_process_group()

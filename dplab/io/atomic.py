@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,8 +15,12 @@ def check_writable(path: str | os.PathLike[str], inputs: Iterable[Path] = ()) ->
     if target.exists() and any(own.exists() and own.samefile(target) for own in inputs):
         raise ValueError(f"{path} is an input, which would be lost; write to another file.")
     folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"Cannot write {path}: {folder} is not a folder that you may write to; choose another place.")
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        raise ValueError(
+            f"Cannot write {path}: {folder} is not a folder that you may write to; choose another."
+        ) from None
     return target
 
 

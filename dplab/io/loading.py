@@ -7,6 +7,8 @@ from dplab.io.recording import Recording, sessions
 from dplab.io.runfile import RunFile, is_run_file
 from dplab.timeline.timeline import Timeline
 
+TRACE_PATTERNS = ("*.json", "*.json.gz")
+
 
 def load(path: str | PathLike[str]) -> Timeline:
     """A saved run, a folder written by `dplab.record`, or torch.profiler's traces (a file or a folder)."""
@@ -20,7 +22,7 @@ def _read(path: str | PathLike[str]) -> Timeline:
     if source.is_dir():
         if sessions(source):
             return _recorded(Recording(source))
-        if traces := sorted(file for pattern in ("*.json", "*.json.gz") for file in source.glob(pattern)):
+        if traces := sorted(file for pattern in TRACE_PATTERNS for file in source.glob(pattern)):
             return _traced(traces, source.resolve().name)
         inside = sorted({file.parent.name for file in source.glob("*/*.dplab")})
         hint = f" Pass one of its folders: {', '.join(inside[:8])}." if inside else ""

@@ -38,6 +38,10 @@ class Recording:
         return any(news)
 
     @property
+    def written_at(self) -> float:
+        return max((file.written_at for file in self._files.values()), default=0.0)
+
+    @property
     def ended(self) -> bool:
         return bool(self._files) and all(file.ended for file in self._files.values())
 

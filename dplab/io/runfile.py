@@ -76,6 +76,7 @@ class RunFile:
         self.path = path
         self.about: About | None = None
         self.ended = False
+        self.written_at = 0.0
         self.rows: list[Rows] = []
         self._names: list[str] = []
         self._groups = [ALL_RANKS]
@@ -121,7 +122,7 @@ class RunFile:
         return Tables(steps, spans, tuple(self._names), tuple(self._groups))
 
     def _frames(self) -> Iterator[About | Rows | End]:
-        size = self.path.stat().st_size
+        size, self.written_at = (status := self.path.stat()).st_size, status.st_mtime
         with self.path.open("rb") as file:
             if not self._offset:
                 if size < len(PREAMBLE):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,9 @@ from dplab.config.settings import Settings
 from dplab.errors import Abandoned
 from dplab.search import bucket_search
 from dplab.search.tuning import WORTH_MORE_ROUNDS, Arm, Tuning
+from dplab.simulation.profile import why_no_profile
 from dplab.simulation.simulator import Predictor
+from dplab.timeline.metadata import Parameter
 from dplab.timeline.significance import Gain, paired_gain
 from dplab.timeline.timeline import Timeline
 from dplab.units import format_bytes, format_ms
@@ -31,13 +33,13 @@ _WORTH_A_PLAN = 0.002
 Progress = Callable[[int, int], None]  # runs done, runs in all
 
 
-def why_not(settings: Settings, world_size: int) -> str:
+def why_not(settings: Settings, world_size: int, parameters: Iterable[Parameter] = ()) -> str:
     """The reason that these cannot be tuned, if any."""
     if settings.strategy != "ddp":
         return f"tune finds arguments for DistributedDataParallel; use 'ddp', not strategy={settings.strategy!r}."
     if world_size == 1:
         return "One rank does not communicate; tune on a Lab of two or more, or use dplab.predict."
-    return ""
+    return why_no_profile(settings, parameters)
 
 
 def tune(

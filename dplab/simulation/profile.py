@@ -1,16 +1,17 @@
 """What one run says about the model itself, with the effects of its own link and buckets taken out."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
 
+from dplab.config.settings import Settings
 from dplab.costs.link import Link, bus_factor
 from dplab.simulation.replay import ASSUMED_CONTENTION, Network, copied_out_ms, replay
 from dplab.timeline import metrics
-from dplab.timeline.metadata import RunMetadata
+from dplab.timeline.metadata import Parameter, RunMetadata
 from dplab.timeline.metrics import Floats
 from dplab.timeline.tables import COLLECTIVES, KINDS, Table, Tables, is_kind
 from dplab.timeline.timeline import Timeline
@@ -118,18 +119,25 @@ def _without_tracing_cost(run: Timeline, tables: Tables) -> Tables:
     return replace(tables, steps=steps, spans=spans)
 
 
+def why_no_profile(settings: Settings, parameters: Iterable[Parameter]) -> str:
+    """The reason that nothing can be predicted from such a run, if any."""
+    if settings.strategy != "ddp" or settings.powersgd_rank or settings.sync_batch_norm:
+        return (
+            f"A run of {settings.describe()} does not show when each gradient is ready; "
+            "measure plain strategy='ddp', and predict from that run."
+        )
+    if sparse := [parameter.name for parameter in parameters if parameter.sparse]:
+        return f"{sparse[0]} has sparse gradients, whose size depends on the data; measure with lab.run."
+    return ""
+
+
 def _steady(run: Timeline) -> Tables:
     """The steps on DDP's final buckets."""
     facts, tables = run.facts, run.tables
     settings = facts.settings
-    if settings.strategy != "ddp" or settings.powersgd_rank or settings.sync_batch_norm:
-        raise ValueError(
-            f"A run of {settings.describe()} does not show when each gradient is ready; "
-            "measure plain strategy='ddp', and predict from that run."
-        )
-    if sparse := [parameter.name for parameter in facts.parameters if parameter.sparse]:
-        raise ValueError(f"{sparse[0]} has sparse gradients, whose size depends on the data; measure with lab.run.")
-    if not facts.gradient_shares or not facts.buckets:
+    if reason := why_no_profile(settings, facts.parameters):
+        raise ValueError(reason)
+    if not facts.gradient_shares or not facts.buckets or tables.only(run.step_numbers[-1]).provisional().any():
         if facts.origin == "imported":
             raise ValueError("This trace shows no DDP buckets and their sizes; record it with record_shapes=True.")
         raise ValueError("This run has no step on DDP's final buckets; measure more steps, and not with warmup=0.")

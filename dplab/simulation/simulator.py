@@ -116,7 +116,9 @@ class Predictor:
         outcome = self._simulate(settings, self.network(settings, world_size))
         world_size = outcome.network.world_size
         ranks = np.linspace(0, world_size - 1, min(world_size, RANKS_DRAWN)).round().astype(int).tolist()
-        return Timeline(self._facts(settings, outcome), outcome.draw(ranks))
+        predicted = Timeline(self._facts(settings, outcome), outcome.draw(ranks), self.run.files)
+        predicted.basis = self.run.basis or self.run
+        return predicted
 
     def samples(self, settings: Settings) -> int:
         """On one rank in one step."""

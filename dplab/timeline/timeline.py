@@ -37,8 +37,10 @@ class Timeline:
     def __init__(self, facts: RunMetadata, tables: Tables, files: Iterable[Path] = ()) -> None:
         self.facts = facts
         self.tables = tables
-        self.files = tuple(file.resolve() for file in files)
+        self.files = tuple(file.absolute() for file in files)
         """The recording or traces that it was read from, which hold more than any export of it."""
+        self.basis: Timeline | None = None
+        """Of a prediction, the run that it was made from. It is not saved."""
         self.name = ""
         """What tells it from a run with the same settings. `load` sets it to the path."""
 

@@ -175,3 +175,9 @@ def test_the_export_follows_the_trace_event_format(lab, tmp_path):
     for event in slices:  # Perfetto drops slices of one track that overlap without nesting
         assert event["ts"] >= free.get((event["pid"], event["tid"]), 0) - 1e-4 and event["dur"] >= 0
         free[event["pid"], event["tid"]] = event["ts"] + event["dur"]
+
+
+def test_a_prediction_does_not_replace_the_trace_that_it_came_from(lab, tmp_path):
+    lab.call(profiled(tmp_path, models.wide()))
+    with pytest.raises(ValueError, match="would be lost"):
+        dplab.predict(dplab.load(tmp_path), world_size=16).to_trace(tmp_path / "worker-0.json")

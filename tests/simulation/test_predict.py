@@ -15,6 +15,7 @@ from dplab import workloads
 from dplab.costs.link import Contention
 from dplab.timeline.significance import paired_gain, student_t
 from dplab.timeline.tables import COLLECTIVES
+from dplab.view.charts.style import in_page_ink
 
 MB = 10**6
 FREE = Contention(launch_ms=0)
@@ -93,7 +94,7 @@ def test_the_step_waits_for_the_slowest_of_many(lab1):
     assert many["step_ms"] > few["step_ms"] + 10
     assert many["peer_wait_ms"] > few["peer_wait_ms"] > 0
     ticks = dplab.gantt(dplab.predict(run, world_size=1024, link=instant)).layout.yaxis.ticktext
-    assert ticks[::2] == ("<b>typical</b> compute", "<b>slowest</b> compute")
+    assert ticks[::2] == tuple(map(in_page_ink, ("<b>typical</b> compute", "<b>slowest</b> compute")))
 
 
 @pytest.mark.parametrize("error", [0.25, 0.5, 0.95, 2, 4])

@@ -1,5 +1,6 @@
 """A script does the same with the tracer as without."""
 
+import importlib
 import threading
 
 import pytest
@@ -28,9 +29,9 @@ def test_random_loops_do_the_same_bare_and_traced(lab3, tmp_path, seed, capsys):
 def test_the_python_reducer(lab, tmp_path):
     def train(folder):
         def run(rank, device):
-            from torch._dynamo import config
-
-            with config.patch(optimize_ddp="python_reducer", compiled_autograd=True):
+            with importlib.import_module("torch._dynamo.config").patch(
+                optimize_ddp="python_reducer", compiled_autograd=True
+            ):
                 torch.compiler.reset()
                 return loop(folder, workload=models.small(), wrap="compile", steps=4)(rank, device)
 

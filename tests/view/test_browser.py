@@ -127,7 +127,7 @@ def test_bars_move_and_clicks_land_on_a_slow_cpu_behind_a_slow_connection(page, 
         for _ in range(3):
             dot = board.trends.locator(".subplot.x2y2 .point").first
             board.click(dot, held_ms=1500)  # long enough for a frame to arrive meanwhile
-            expect(board.status).to_contain_text("Paused at an earlier step")
+            expect(board.status).to_contain_text("Holding step")
             step = board.step()
             expect(board.status).to_contain_text(f"Drawn: step {step},")
             board.press("Run")
@@ -186,6 +186,23 @@ def test_pointing_lights_layers_and_the_map_opens_a_step(page, served, request, 
     filling = {".".join(name.split(".")[:2]) for name in gpt_run.buckets["parameters"][2]}
     assert all(any(layer in title for title in lit) for layer in filling) and not any("blocks.0" in own for own in lit)
     expect(board.root.locator(".dplab-words [title]", has_text="queued")).to_have_attribute("title", re.compile("full"))
+
+    def axis():
+        return board.chart.evaluate("chart => chart.layout.xaxis.range")
+
+    box, whole = board.bars("backward").first.bounding_box(), axis()
+    page.mouse.move(box["x"], box["y"] + 5)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 100, box["y"] + 5, steps=4)
+    page.mouse.up()
+    zoomed = axis()
+    board.root.get_by_label("link").select_option("0.5 Gb/s")
+    board.wait_for("predicted", "0.5 Gb/s")
+    assert axis() == zoomed != whole
+    page.mouse.dblclick(box["x"], box["y"] + 5)
+    page.wait_for_function(
+        "ms => document.querySelector('.dplab-gantt').layout.xaxis.range[1] > ms", arg=1.2 * whole[1]
+    )
 
     cells = cluster.trends.locator("image")
     expect(cluster.trends.locator(".y3tick", has_text="317")).to_have_count(1)

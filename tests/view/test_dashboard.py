@@ -74,7 +74,7 @@ def test_a_step_has_one_number_through_changes_and_opens_by_it(lab, opened):
     step = board.wait(3).step_numbers[1]
     assert [entry.step for entry in board.stream.history][: step + 1] == list(range(step + 1))
     page.click(board, open=[step, None])
-    eventually(lambda: f"step {step}:" in drawn(board)[0] and "Paused at an earlier step" in page.status(board))
+    eventually(lambda: f"step {step}:" in drawn(board)[0] and f"Holding step {step}" in page.status(board))
     assert f"step {step}," in page.content(board)["drawn"]
 
     def dot_ms():
@@ -276,3 +276,42 @@ def test_following_a_folder_through_several_jobs(lab, opened, tmp_path):
     record(lab, folder, 6, bucket_cap_mb=2)
     eventually(lambda: "cap 2 MiB" in drawn(board)[0] and "Finished" in page.status(board))
     assert (board.error, board.slider.value) == (None, 2)
+
+
+def test_settings_that_make_the_model_raise_are_put_back_and_a_remedy_clears_an_error(lab, opened):
+    def loss(model, batch):
+        assert not torch.is_autocast_enabled("cpu"), "no halves here"
+        return models.mse(model, batch)
+
+    board = opened(lab, models.small(loss=loss), autocast="bf16")
+    eventually(lambda: "Stopped by an error" in page.status(board))
+    board.controls.inputs["autocast"].value = None
+    assert board.wait() and "no halves" not in page.status(board)
+    board.controls.inputs["autocast"].value = "bf16"
+    eventually(lambda: "Not applied" in page.status(board) and "no halves here" in page.status(board))
+    assert (board.controls.inputs["autocast"].value, board.error) == (None, None)
+
+
+def test_powersgd_cannot_be_tuned_and_does_not_spoil_later_predictions(lab, opened):
+    board = opened(lab, models.wide())
+    board.wait(8)
+    board.controls.inputs["powersgd_rank"].value = 1
+    board.wait(8)
+    assert board.buttons["Tune"].disabled and "PowerSGD" in board.buttons["Tune"].tooltip
+    board.pause()
+    board.controls.inputs["powersgd_rank"].value = None
+    board.controls.inputs["accumulate"].value = 2
+    eventually(lambda: "accumulate 2" in drawn(board)[0] and "predicted" in drawn(board)[0])
+
+
+def test_a_prediction_shows_the_same_figures_by_either_route(gpt_run, opened):
+    direct, moved = opened(dplab.predict(gpt_run, world_size=64)), opened(gpt_run)
+    moved.controls.ranks.value = 64
+    direct.wait(), moved.wait()
+    assert page.content(direct)["tiles"] == page.content(moved)["tiles"]
+
+
+def test_a_folder_with_other_json_is_followed(opened, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    board = opened(tmp_path)
+    eventually(lambda: "Waiting for a recording" in page.status(board))

@@ -48,7 +48,7 @@ def load_traces(paths: Sequence[Path], name: str) -> Timeline:
             steps[rank][step.step] = step, path
         del events, trace
     if not steps:
-        raise ValueError(str(strangers[paths[0]]))
+        raise strangers[paths[0]]
 
     parts = {rank: Tables.of(step for step, _ in own.values()) for rank, own in steps.items()}
     tables, error_ms = merge(parts, {rank: rank for rank in parts})

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from dplab.config.settings import Settings
-from dplab.errors import Abandoned, WorkloadError
+from dplab.errors import Abandoned, WorkerError
 from dplab.runtime.controller.collector import Collector
 from dplab.runtime.controller.lab import Lab
 from dplab.runtime.controller.supervisor import BACKGROUND, WorkerLease, pause_background_runners
@@ -65,6 +65,7 @@ class BackgroundRunner:
         self.running = False
         self.status = "Paused."
         self.error: Exception | None = None
+        self._failed_request = request
         self.tuning: Tuning | None = None
         self.changed = threading.Condition()
         self.on_change: Callable[[], None] = lambda: None
@@ -101,6 +102,9 @@ class BackgroundRunner:
                 self._interrupt(float("inf") if request.context == self.request.context else _PATIENCE_S)
                 self._not_before = self._touched_at + settle_s
                 self._switch_to(request)
+            retry = self.error and request != self._failed_request
+        if retry:  # the change may be the remedy
+            self.run()
 
     def _switch_to(self, request: Request) -> None:
         if request.context != self.request.context:  # what was said of the old settings no longer holds
@@ -154,8 +158,10 @@ class BackgroundRunner:
                     self._failed(request, error)
 
     def _failed(self, request: Request, error: Exception) -> None:
-        worked = self.history[-1].request if self.history else request
-        if isinstance(error, WorkloadError) and worked != request:  # only the ranks could know that it cannot work
+        self._failed_request = request
+        worked = self.history[-1].request if self.history and not self.is_tuning else request
+        # Only the ranks could know that new settings fail, and only the tuner that it has nothing to go by.
+        if (isinstance(error, WorkerError) and worked != request) or (self.is_tuning and isinstance(error, ValueError)):
             if request == self.request:
                 self._switch_to(worked)
                 self.on_request(worked, str(error))

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import ipywidgets as w
 
 from dplab.config.settings import DEFAULT_CAPS_MB
-from dplab.config.strategies import STRATEGIES
 from dplab.costs.link import Link
 from dplab.costs.presets import PRESETS
 from dplab.runtime.controller.background import Request
@@ -60,7 +59,15 @@ def row(children: Sequence[w.Widget], place: str) -> w.HBox:
 class Controls:
     """Holds the request as the truth; the widgets only edit it. `live` is False for a saved run."""
 
-    def __init__(self, request: Request, workloads: Mapping[str, Any], ranks: Sequence[int], *, live: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        workloads: Mapping[str, Any],
+        ranks: Sequence[int],
+        strategies: Iterable[str],
+        *,
+        live: bool,
+    ) -> None:
         self.request = request
         self.refusal = ""
         self.on_change: Callable[[bool], None] = lambda dragging: None
@@ -88,9 +95,8 @@ class Controls:
             layout={"width": "auto", "margin": "2px 4px 2px 0"},
         ).add_class("dplab-slider")
         self.default = _checkbox("torch default")
-        strategies = {name: name for name, own in STRATEGIES.items() if live or own.predictable}
         self.inputs: dict[str, Any] = {
-            "strategy": _dropdown("strategy", strategies, 185),
+            "strategy": _dropdown("strategy", {name: name for name in strategies}, 185),
             "link": _dropdown("link", links, 195),
             "accumulate": _dropdown("accumulate", {str(count): count for count in (1, 2, 4, 8, 16)}),
             "gradient_dtype": _dropdown("gradient_dtype", _HALVES),

@@ -1,5 +1,6 @@
 """The dashboard as its user sees it."""
 
+import contextlib
 import time
 from os import PathLike
 from pathlib import Path
@@ -10,10 +11,12 @@ import plotly.graph_objects as go
 
 from dplab import checks, workloads
 from dplab.config.settings import Settings
+from dplab.config.strategies import STRATEGIES
 from dplab.config.workload import Workload
 from dplab.costs.link import Link
-from dplab.io.loading import load
+from dplab.io.loading import TRACE_PATTERNS, load
 from dplab.io.recording import sessions
+from dplab.io.traces.events import NotATrace
 from dplab.runtime.controller.background import WINDOW, BackgroundRunner, Request
 from dplab.runtime.controller.lab import Lab
 from dplab.runtime.controller.pickling import pack_workload
@@ -95,7 +98,7 @@ class Dashboard(w.VBox):
 
     def run(self) -> None:
         """Go on training. Without a Lab, go back to the run's own settings and steps."""
-        self.renderer.opened = None
+        self.renderer.opened, self.controls.refusal = None, ""
         if isinstance(self.feed, SavedFeed):
             self.controls.show(self.feed.request)
         else:
@@ -107,10 +110,10 @@ class Dashboard(w.VBox):
 
     def tune(self) -> None:
         """Run the tuner in the background, and apply its result."""
-        stream, request = self._live(), self.controls.request
-        if reason := tuner.why_not(request.settings, request.world_size):
+        stream = self._live()
+        if reason := self._why_not_tune():
             raise ValueError(reason)
-        self.renderer.opened = None
+        self.renderer.opened, self.controls.refusal = None, ""
         stream.run(tune=True)
 
     def pin(self) -> None:
@@ -162,6 +165,10 @@ class Dashboard(w.VBox):
             raise ValueError("This dashboard shows a saved run and has no workers; pass a Lab to dplab.dashboard.")
         return self.stream
 
+    def _why_not_tune(self) -> str:
+        request, shown = self.controls.request, self.renderer.shown
+        return tuner.why_not(request.settings, request.world_size, shown.run.facts.parameters if shown else ())
+
     def _check_predictable(self, request: Request) -> None:
         if not (basis := self.feed.basis(request)):
             raise ValueError("There is no step yet to predict from.")
@@ -184,7 +191,7 @@ class Dashboard(w.VBox):
         if place := message.get("open"):
             self.renderer.opened = self.feed.open(*place) or self.renderer.opened
             if self.stream:
-                self.stream.pause("Paused at an earlier step. Press Run to go on.")
+                self.stream.pause()
         self.renderer.listed = message.get("list", self.renderer.listed)
         self.renderer.wake()
 
@@ -193,7 +200,7 @@ class Dashboard(w.VBox):
         buttons["Pin"].description = "Unpin" if renderer.pinned else "Pin"
         disable(buttons["Pin"], "Nothing is drawn yet." * (not renderer.shown), "Keep this step to compare with.")
         if self.stream:
-            disable(buttons["Tune"], tuner.why_not(request.settings, request.world_size), "Find the best buckets.")
+            disable(buttons["Tune"], self._why_not_tune(), "Find the best buckets.")
         else:
             away = renderer.opened or (renderer.shown and not self.feed.has_measured(request))
             disable(buttons["Resume"], "This is the run itself." * (not away), "Go back to the run itself.")
@@ -223,8 +230,11 @@ def _close_with_parts(widget: w.Widget) -> None:
 
 
 def _feed_of(path: Path) -> SavedFeed:
-    if path.is_file() or (not sessions(path) and any(path.glob("*.json*"))):
+    if path.is_file():
         return SavedFeed(load(path))
+    if not sessions(path) and any(file for pattern in TRACE_PATTERNS for file in path.glob(pattern)):
+        with contextlib.suppress(NotATrace):  # such as a config.json, beside a recording that is still to come
+            return SavedFeed(load(path))
     return FolderFeed(path)
 
 
@@ -245,7 +255,9 @@ def dashboard(
         if workload is not None or settings:
             raise TypeError("Without a Lab, a dashboard takes no workload or settings; use dplab.predict first.")
         feed = SavedFeed(source) if isinstance(source, Timeline) else _feed_of(Path(source).expanduser())
-        return Dashboard(feed, Controls(feed.request, {}, WORLD_SIZES, live=False), None)
+        knows_blocks = not (feed.run and feed.run.facts.origin == "imported")
+        strategies = [name for name, own in STRATEGIES.items() if own.predictable and (knows_blocks or not own.sharder)]
+        return Dashboard(feed, Controls(feed.request, {}, WORLD_SIZES, strategies, live=False), None)
     if not isinstance(source, Lab):
         raise TypeError(f"dashboard got a {type(source).__name__} first; pass a Lab, a Timeline or a folder.")
     source.supervisor.check_open()
@@ -260,4 +272,4 @@ def dashboard(
     request = Request(name, source.world_size, chosen, pickled)
     stream = BackgroundRunner(source, request, checks.amount("pause_after_s", pause_after_s, "seconds"))
     choices = {name: pickled} | {built_in: built_in for built_in in workloads.NAMES}
-    return Dashboard(LiveFeed(stream), Controls(request, choices, range(1, 9), live=True), stream)
+    return Dashboard(LiveFeed(stream), Controls(request, choices, range(1, 9), STRATEGIES, live=True), stream)

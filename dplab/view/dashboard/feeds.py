@@ -13,6 +13,7 @@ import numpy as np
 from dplab.config.settings import Settings
 from dplab.io.recording import Recording
 from dplab.runtime.controller.background import RECENT_STEPS, WINDOW, BackgroundRunner, Entry, Request
+from dplab.simulation.profile import why_no_profile
 from dplab.timeline.metrics import Floats
 from dplab.timeline.timeline import Timeline
 from dplab.view.charts.gantt import Panel
@@ -90,7 +91,8 @@ class LiveFeed(Feed):
         usable = [
             own
             for own in self._by_collector()
-            if own[0].request.workload == request.workload and own[0].request.settings.strategy == "ddp"
+            if own[0].request.workload == request.workload
+            and not why_no_profile(own[0].request.settings, own[0].collector.facts.parameters)
         ]
 
         def merit(own: list[Entry]) -> tuple[bool, int, int]:
@@ -192,7 +194,7 @@ class FolderFeed(SavedFeed):
     def __init__(self, folder: Path) -> None:
         super().__init__(None)
         self._recording = Recording(folder.resolve(), keep=WINDOW)
-        self._poll_at = self._stepped_at = 0.0
+        self._poll_at = 0.0
 
     def poll(self) -> list[float]:
         recording, began = self._recording, time.monotonic()
@@ -200,22 +202,23 @@ class FolderFeed(SavedFeed):
             return [self._poll_at - began]
         if recording.read_on() and (run := recording.timeline()):
             self._show(run)
-            self.job, self.steps_seen, self._stepped_at = recording.session, run.step_numbers[-1] + 1, began
-        self.status, self.running = self._describe(began - self._stepped_at)
+            self.job, self.steps_seen = recording.session, run.step_numbers[-1] + 1
+        self.status, self.running = self._describe()
         # Hundreds of ranks take long to read, and the kernel has the user's cells to run too.
         wait_s = max(_POLL_S, 3 * (time.monotonic() - began))
         self._poll_at = time.monotonic() + wait_s
         return [wait_s]
 
-    def _describe(self, silent_s: float) -> tuple[str, bool]:
+    def _describe(self) -> tuple[str, bool]:
         recording = self._recording
         if not self.run:
-            return f"Waiting for a recording's first step in {recording.folder}…", False
+            missing = "" if recording.folder.exists() else ", which does not exist yet"
+            return f"Waiting for a recording's first step in {recording.folder}{missing}…", False
         if recording.session != self.job:
             return "Waiting for the next job's first step; this is the job before.", False
         if recording.ended:
             return "Finished. A new job in this folder will replace it.", False
-        if silent_s > max(_SILENT_S, 5 * self.run.medians["step_ms"] / 1e3):
+        if time.time() - recording.written_at > max(_SILENT_S, 5 * self.run.medians["step_ms"] / 1e3):
             return "No step for a while: the job is busy with something else, hangs, or was killed.", False
         return "Following the job.", True
 

@@ -34,7 +34,7 @@ def notches(whole_bytes: float, settings: Settings) -> range:
 def step_alone_ms(run: Timeline) -> float | None:
     """On one rank, predicted from the run itself."""
     try:
-        return Predictor(run).step_ms(run.settings, 1) if run.world_size > 1 else None
+        return Forecasts(run, run.settings, run.world_size).alone_ms if run.world_size > 1 else None
     except ValueError:
         return None
 
@@ -43,11 +43,16 @@ class Forecasts:
     """Under `settings`, at any cap. A ValueError says why they cannot be predicted."""
 
     def __init__(self, basis: Timeline, settings: Settings, world_size: int) -> None:
+        basis = basis.basis or basis
         self._predictor, self._world_size = Predictor(basis), world_size
         self._settings = settings
         own = self._predictor.like(settings)
         self._predictor.step_ms(own, world_size)
-        self.alone_ms = self._predictor.step_ms(own, 1) if not basis.facts.hardware.shared_gpu else None
+        # A prediction for many ranks has their slowest's speed, and ranks that share a GPU have a part of its speed.
+        unlike_one_rank = basis.facts.hardware.shared_gpu or (
+            basis.facts.origin == "predicted" and basis.world_size > 1
+        )
+        self.alone_ms = None if unlike_one_rank else self._predictor.step_ms(own, 1)
         movable = settings.can_change_buckets and basis.facts.knows_each_gradient
         positions = notches(basis.facts.trained_bytes, settings) if movable else ()
         self.caps = {notch: round_cap(10 ** (notch * NOTCH)) for notch in positions}

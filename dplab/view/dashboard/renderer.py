@@ -200,7 +200,7 @@ class Renderer:
             self._predicted = request, panel.run.medians["step_ms"]
             held = forecasts is self._held and forecasts.caps.get(view.notch, -1) == request.settings.bucket_cap_mb
         elif not panel:  # with nothing to predict from, the last step stays, under its own label
-            panel, remark = self._feed.newest(), "It is of the settings before."
+            panel, remark = self._feed.newest(), "It is of the settings before; these have no prediction."
         elif not view.opened and self._predicted[0] == request and panel.run.facts.origin != "predicted":
             error = self._predicted[1] / panel.run.medians["step_ms"] - 1
             remark = f"The prediction was {format_ms(self._predicted[1])}, off by {error:+.1%}."
@@ -244,8 +244,11 @@ class Renderer:
         stream, view, controls = self._stream, self._view, self._controls
         error = self.fault or (stream.error if stream else None)
         status, running = self._feed.status, self._feed.running
-        if self.opened and not stream:
-            status, running = f"Holding step {self.opened.step}. Press Resume to go back.", False
+        if self.opened:
+            status, running = (
+                f"Holding step {self.opened.step}. Press {'Run to go on' if stream else 'Resume to go back'}.",
+                False,
+            )
         elif self._forecasts and not stream:
             status += " The controls show predictions."
         why_frozen = "" if stream else self._unpredictable

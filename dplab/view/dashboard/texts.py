@@ -20,7 +20,7 @@ _PARTS = {
     "exposed transfer": (_STRIPES, "Sending, with no compute to hide it."),
     "peer wait": (style.YELLOW, "Waiting for a slower rank to join a collective, with no compute to hide it."),
     "data": (style.GREY, KINDS["data"].meaning),
-    "other": ("#8884", "Neither compute nor communication, such as waking from a wait or reporting the step."),
+    "other": ("#8884", "Outside the phases and collectives, such as waking from a wait or PowerSGD's compression."),
     "not traced": ("#8884", "Backward and its communication, which only a traced step tells apart."),
     "stalls": ("#7B3FA0", "What steps of over 1.5 times the median add to the mean. It comes on top of the median."),
     "exposed communication": (_STRIPES, "Transfer and peer wait, which only all ranks' files could tell apart."),
@@ -125,7 +125,9 @@ def finding(sentence: str) -> str:
 
 
 def refusal(reason: str) -> str:
-    return f'<div class="dplab-error"><b>Not applied:</b> {escape(reason)}</div>' if reason else ""
+    first, _, traceback = reason.partition("\n")
+    details = f"<pre>{escape(traceback.strip())}</pre>" if traceback else ""
+    return f'<div class="dplab-error"><b>Not applied:</b> {escape(first)}{details}</div>' if reason else ""
 
 
 def failure(error: Exception | None) -> str:

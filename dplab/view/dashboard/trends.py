@@ -129,7 +129,7 @@ def _by_step(
     traces = [dots]
     words = "step time"
     if has_map:
-        very_late_ms = _VERY_LATE * float(np.median(step_ms))
+        very_late_ms = _VERY_LATE * float(np.median(step_ms[np.array(history.labels) == history.labels[-1]]))
         traces.append(_map(history, columns) | {"x": x_edges, "zmin": 0, "zmax": very_late_ms})
         named = _rank_ticks(history, very_late_ms)
         layout["yaxis3"] = style.axis("rank", anchor="x2", domain=[0, 0.58], showgrid=False) | {

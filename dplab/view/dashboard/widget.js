@@ -1,7 +1,7 @@
 // Draws what the kernel, or an exported report, has prepared. All text arrives as escaped HTML.
 
 const inflate = (bytes) => new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate")));
-const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "reset" };
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
 const HOLD_MS = 1500; // the small charts hold still this long under a moving pointer
 const PAGE = `
   <div class="dplab-status" role="status"><span data-part="state"></span> <span data-part="drawn"></span>
@@ -21,7 +21,7 @@ export function mount(el, host, signal) {
   const [body, gantt, trends] = ["body", "gantt", "trends"].map((name) => el.querySelector(`.dplab-${name}`));
   const parts = Object.fromEntries([...el.querySelectorAll("[data-part]")].map((node) => [node.dataset.part, node]));
   const state = {}, newest = {}, written = {}, plotted = new Map();
-  let Plotly, failure, shown, lit, pressed, timer, heldUntil = 0;
+  let Plotly, failure, shown, lit, zoom, pressed, timer, heldUntil = 0;
 
   function write(texts) {
     for (const [name, html = ""] of Object.entries(texts))
@@ -34,9 +34,8 @@ export function mount(el, host, signal) {
     if (before?.every((input, i) => input === inputs[i])) return;
     plotted.set(div, inputs);
     const { data, layout } = figure();
-    // Plotly writes a zoom into the layout that it is given; uirevision keeps that zoom through later frames.
-    const sized = { ...structuredClone(layout), width: body.clientWidth, uirevision: 1 };
-    Plotly.react(div, data, sized, CONFIG).catch(fail);
+    // A copy, since Plotly writes into the layout that it is given.
+    Plotly.react(div, data, { ...structuredClone(layout), width: body.clientWidth }, CONFIG).catch(fail);
     if (!before) listen(div);
   }
 
@@ -46,6 +45,9 @@ export function mount(el, host, signal) {
     div.on("plotly_click", (event) => link(event).length > 1 && host.send({ list: link(event) }));
     div.on("plotly_hover", (event) => light(link(event).length > 1 ? link(event) : null));
     div.on("plotly_unhover", () => light(null));
+    // Plotly's own memory of a zoom, and its reset, do not follow an axis that changes from frame to frame.
+    div.on("plotly_relayout", () => (zoom = [...div.layout.xaxis.range]));
+    div.on("plotly_doubleclick", () => setTimeout(() => ((zoom = null), refresh())));
   }
 
   function light(link) {
@@ -61,7 +63,7 @@ export function mount(el, host, signal) {
       ...trace,
       selectedpoints: lit ? shown.links[i].flatMap((link, point) => (shares(link) ? [point] : [])) : null,
     }));
-    return { data, layout: { ...shown.figure.layout, xaxis: { ...shown.figure.layout.xaxis, range: [0, axis] } } };
+    return { data, layout: { ...shown.figure.layout, xaxis: { ...shown.figure.layout.xaxis, range: zoom ?? [0, axis] } } };
   }
 
   function paint() {
@@ -89,7 +91,7 @@ export function mount(el, host, signal) {
     });
     if (!shown || !free) return;
     const axis = Math.max(frame.axis, shown.length);
-    plot(gantt, [shown, axis, lit, body.clientWidth], () => ganttFigure(axis));
+    plot(gantt, [shown, axis, lit, zoom, body.clientWidth], () => ganttFigure(axis));
     if (pressed === trends || performance.now() < heldUntil) return later(200);
     trends.hidden = !state.trends;
     if (state.trends) plot(trends, [state.trends, body.clientWidth], () => state.trends);
