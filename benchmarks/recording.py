@@ -20,7 +20,7 @@ from dplab.timeline.significance import paired_gain
 from dplab.units import plural
 
 STEPS, PROFILED_STEPS = 3000, 200
-ROUNDS = {"cpu": 10, "cuda": 3}
+ROUNDS = {"cpu": 20, "cuda": 3}
 
 
 @contextlib.contextmanager

@@ -92,8 +92,8 @@ class _Recorder:
         self._failed = True
         with suppress(Exception):  # the disk that is full may hold stderr too
             print(f"dplab.record stopped on rank {dist.get_rank()}, training goes on: {error!r}", file=sys.stderr)
-        with suppress(Exception):
-            self._tracer.in_step = False
+        if self._thread:
+            self._tracer.stop()
 
     def attach(self, stack: ExitStack, optimizer: torch.optim.Optimizer, folder: Path) -> None:
         ddp = self._ddp
@@ -118,15 +118,15 @@ class _Recorder:
         """The model's class is patched, since a hook on the model would go into its copies and pickles."""
 
         def handler(function: Callable[..., None]) -> Callable[..., None]:
-            def unless_capturing(*arguments: Any) -> None:
-                if tracer.in_step and not self._failed:
+            def in_a_step(*arguments: Any) -> None:
+                if tracer.in_step:  # not after a fault, nor while a CUDA graph is captured
                     try:
                         function(*arguments)
                     except Exception as error:
                         self._fail(error)
 
-            torch_private.never_compile(unless_capturing, recursive=True)
-            return unless_capturing
+            torch_private.never_compile(in_a_step, recursive=True)
+            return in_a_step
 
         tracer, model, epochs = self._tracer, self._model, weakref.WeakKeyDictionary[Any, int]()
         before_forward, after_evaluation = handler(self._before_forward), handler(self._after_evaluation)
@@ -165,8 +165,8 @@ class _Recorder:
             on_epoch(sampler, epochs)
             return real(sampler)
 
-        patches.wrap(type(model), "__call__", call)
-        patches.wrap(torch.autograd, "backward", backward)
+        patches.wrap(type(model), "__call__", call, runs_user_code=True)
+        patches.wrap(torch.autograd, "backward", backward, runs_user_code=True)
         patches.wrap(torch.GradScaler, "update", update)
         patches.wrap(DistributedSampler, "__iter__", iterate)
         # An optimizer leaves its hooks out of its copies. The compiler must stop for them, or the step would not end.
@@ -277,7 +277,7 @@ class _Recorder:
     def finish(self) -> None:
         if not self._thread:
             return
-        self._tracer.in_step = False
+        self._tracer.stop()
         self._thread.stop()
         # After an exception the device may never get to the end of its queue.
         self.guarded(self._write)(sys.exception() is None)

@@ -67,6 +67,12 @@ def is_synchronous(call: Call) -> bool:
     return not call.from_cpp and not getattr(call.arguments[-1] if call.arguments else None, "asyncOp", True)
 
 
+def is_uneven(call: Call, tensors: list[Tensor]) -> bool:
+    """NCCL coalesces one collective for each part, and the Work of that has no future to go by."""
+    listed = not call.from_cpp and call.signature.kind in ("all_gather", "reduce_scatter")
+    return listed and len({tensor.shape for tensor in tensors}) > 1
+
+
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(2)
     for _ in range(_MOST_FRAMES):

@@ -17,7 +17,7 @@ from dplab.tracing.patches import Call, Launch
 from dplab.tracing.timers import Collective, CollectiveTimer, GlooTimer, NcclTimer
 
 if TYPE_CHECKING:
-    from dplab.tracing.tracer import StepTracer
+    from dplab.tracing.tracer import OpenStep, StepTracer
 
 _MOST_COLLECTIVES = 100_000  # in a step; more mean that it never ends
 _ONE_CONNECTION = (
@@ -45,6 +45,7 @@ class _ThreadState(threading.local):
 
 
 class _Launched(NamedTuple):
+    step: "OpenStep"
     collective: Collective
     timer: CollectiveTimer
     tensors: list[Tensor]
@@ -67,7 +68,7 @@ class CollectiveTracer:
         self._routes: dict[tuple[str, str], calls.Route] = {}
         self._uses_nccl = False  # whose waits leave the host free
         self._thread = _ThreadState()
-        self._unfinished: dict[int, Collective] = {}  # those that only a wait can end, by what will be waited for
+        self._unfinished: dict[int, list[_Launched]] = {}  # those that only a wait can end, by what will be waited for
         self._coalescing: dict[str, list[_Launched]] = {}
 
     def number_buckets_of(self, parameters: Sequence[Tensor]) -> None:
@@ -102,12 +103,12 @@ class CollectiveTracer:
         launched = None if thread.inside or not tracer.in_step else tracer.guarded(self._begin, call)
         if not launched:
             return launch()
-        step, thread.inside = tracer.step, True
+        thread.inside = True
         try:
             work = launch()  # if it raises, the collective never ran
         finally:
             thread.inside = False
-        step.collectives.append(launched.collective)
+        launched.step.collectives.append(launched.collective)
         work = tracer.guarded(self._launched, call, launched, work) or work
         if thread.bucket and work:
             work.wait()
@@ -146,49 +147,55 @@ class CollectiveTracer:
         collective.dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
         collective.purpose, collective.blocks_host, collective.at_once = purpose.name, blocks_host, timer.at_once
         tracer.progress.launch()
-        return _Launched(collective, timer, tensors)
+        return _Launched(step, collective, timer, tensors)
 
     def _launched(self, call: Call, launched: _Launched, work: Any) -> Any:
         """Returns a Work to take the real one's place, if any."""
-        collective, timer, tensors = launched
+        step, collective, timer, tensors = launched
         on_gloo = isinstance(timer, GlooTimer)
         if not on_gloo and (batch := self._coalescing.get(call.group.group_name)) is not None:
             batch.append(launched)  # NCCL launches it only with the rest
-            return None
-        if self.link and collective.group == ALL_RANKS and collective.kind not in ("barrier", "send", "recv"):
+        elif work and not on_gloo and calls.is_uneven(call, tensors):
+            self._end_at_wait(call, work, launched)
+        elif self.link and collective.group == ALL_RANKS and collective.kind not in ("barrier", "send", "recv"):
             may_defer = call.from_cpp and collective.bucket >= 0 and self.reduced_elements < self._elements
             return self.link.hold(collective, timer, work, tensors, may_defer=may_defer)
-        if (on_gloo and work and calls.is_synchronous(call)) or not timer.watch(collective, work):
-            awaited = [work] if not call.from_cpp else calls.tensors_in(call.arguments[0])
-            self._unfinished.update(dict.fromkeys(map(_key, awaited), collective))
+        elif (on_gloo and work and calls.is_synchronous(call)) or not timer.watch(collective, work):
+            self._end_at_wait(call, work, launched)
         elif work is None and (on_gloo or self._clock.on_compute_stream()) and self._holds_compute():
-            self._tracer.step.blocked.append((collective.ready, collective.end))
+            step.blocked.append((collective.ready, collective.end))
         return None
+
+    def _end_at_wait(self, call: Call, work: Any, launched: _Launched) -> None:
+        for awaited in calls.tensors_in(call.arguments[0]) if call.from_cpp else [work]:
+            self._unfinished[_key(awaited)] = [launched._replace(tensors=[])]
 
     def on_coalesced(self, group: dist.ProcessGroup, start: bool, launch: Launch) -> Any:
         batch = self._coalescing.pop(group.group_name, [])
         work = launch()
         if start:
             self._coalescing[group.group_name] = []
-        for collective, timer, _ in batch:
-            self._tracer.guarded(timer.watch, collective, work)
+        elif work is None:
+            self._tracer.guarded(_end_now, batch)
+        elif batch:  # its future is missing or empty, depending on torch's version
+            self._unfinished[_key(work)] = [own._replace(tensors=[]) for own in batch]
         return work
 
     def on_wait(self, awaited: object, wait: Launch) -> Any:
         tracer = self._tracer
         if not tracer.in_step or self._thread.inside:
             return wait()
-        unfinished = tracer.guarded(self._take_unfinished, awaited) if self._unfinished else None
+        unfinished = (tracer.guarded(self._take_unfinished, awaited) if self._unfinished else None) or []
         if not (unfinished or tracer.step.traced or self._clock.compute_stream is None):
             return wait()
+        on_gloo = isinstance(unfinished[0].timer, GlooTimer) if unfinished else not self._uses_nccl
         try:
-            return self.blocking(wait, host=bool(unfinished) or not self._uses_nccl)
+            return self.blocking(wait, host=on_gloo)
         finally:
-            if unfinished:
-                unfinished.stamp_end()
+            tracer.guarded(_end_now, unfinished)
 
-    def _take_unfinished(self, awaited: object) -> Collective | None:
-        return self._unfinished.pop(_key(awaited), None)
+    def _take_unfinished(self, awaited: object) -> list[_Launched]:
+        return self._unfinished.pop(_key(awaited), [])
 
     def on_stream_wait(self, stream: Any, wait: Launch) -> Any:
         tracer = self._tracer
@@ -212,7 +219,8 @@ class CollectiveTracer:
 
     def _mark_if_blocked(self, host: bool) -> Timestamp:
         blocked = self._holds_compute() and (host or self._clock.on_compute_stream())
-        return self._clock.mark(self._clock.compute_stream) if blocked else None
+        has_room = len(self._tracer.step.blocked) < _MOST_COLLECTIVES
+        return self._clock.mark(self._clock.compute_stream) if blocked and has_room else None
 
     def _holds_compute(self) -> bool:
         """On a GPU, backward has a thread of its own."""
@@ -236,6 +244,11 @@ class CollectiveTracer:
             self.link.hold(collective, timer, None, tensors, may_defer=False).wait()
         else:
             timer.watch(collective, None)
+
+
+def _end_now(launched: list[_Launched]) -> None:
+    for own in launched:
+        own.timer.watch(own.collective, None)
 
 
 def _key(awaited: object) -> int:

@@ -43,6 +43,7 @@ _OPERATORS = {
     "allreduce_": Signature("all_reduce", 0),
     "allreduce_coalesced_": Signature("all_reduce", 0),
     "broadcast_": Signature("broadcast", 0),
+    "allgather_": Signature("all_gather", 0),
     "_allgather_base_": Signature("all_gather", 0),
     "allgather_into_tensor_coalesced_": Signature("all_gather", 0),
     "_reduce_scatter_base_": Signature("reduce_scatter", 1),
@@ -77,8 +78,8 @@ class Patches:
         self._active = True
         self._undo: list[Callable[[], None]] = []
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """`owner.name(*arguments)` becomes `around(real, *arguments)`, but not for the compiler."""
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any], *, runs_user_code: bool = False) -> None:
+        """`owner.name(*arguments)` becomes `around(real, *arguments)`, which the compiler never sees."""
         real, inherited = getattr(owner, name), name not in vars(owner)
         original = None if inherited else vars(owner)[name]
 
@@ -93,7 +94,7 @@ class Patches:
                 delattr(owner, name) if inherited else setattr(owner, name, original)
 
         torch_private.never_compile(patched)
-        torch_private.never_compile(around)
+        torch_private.never_compile(getattr(around, "func", around), recursive=not runs_user_code)
         setattr(owner, name, patched)
         self._undo.append(undo)
 
@@ -121,10 +122,10 @@ class Patches:
             return listener.on_coalesced(group, start, functools.partial(real, group, *arguments, **keywords))
 
         for name in _METHODS.keys() & vars(dist.ProcessGroup).keys():
-            self.wrap(dist.ProcessGroup, name, torch.compiler.disable(functools.partial(on_method, _METHODS[name])))
-        self.wrap(dist.Work, "wait", torch.compiler.disable(on_wait))
+            self.wrap(dist.ProcessGroup, name, functools.partial(on_method, _METHODS[name]))
+        self.wrap(dist.Work, "wait", on_wait)
         for name, start in zip(torch_private.COALESCING_METHODS, (True, False), strict=True):
-            self.wrap(dist.ProcessGroup, name, torch.compiler.disable(functools.partial(on_coalesced, start)))
+            self.wrap(dist.ProcessGroup, name, functools.partial(on_coalesced, start))
         self.on_close(lambda: DISPATCHER.listen(listener, False))
 
     def listen_to_streams(self, on_wait: Callable[[Any, Launch], Any]) -> None:
@@ -133,7 +134,7 @@ class Patches:
         def on_wait_event(real: Any, stream: Any, event: Any) -> Any:  # wait_stream calls it too
             return on_wait(stream, functools.partial(real, stream, event))
 
-        self.wrap(torch.cuda.Stream, "wait_event", torch.compiler.disable(on_wait_event))
+        self.wrap(torch.cuda.Stream, "wait_event", on_wait_event)
 
     def listen_to_graphs(self, on_capture: Callable[[bool], None], on_replay: Callable[[], None]) -> None:
         def begin(real: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -210,7 +211,8 @@ class _Dispatcher:
             held = torch_private.boxed_work(work.get_future())  # only an emulated link puts in a Work of its own
             return (*result[:-1], held) if isinstance(result, tuple) else held
 
-        return torch.compiler.disable(kernel)
+        torch_private.never_compile(kernel, recursive=True)
+        return kernel
 
     def _wait_kernel(self) -> Callable[..., Any]:
         redispatch = torch_private.redispatcher(torch_private.WAIT_TENSOR)
@@ -221,7 +223,8 @@ class _Dispatcher:
                 chain = functools.partial(listener.on_wait, tensor, chain)
             return chain()
 
-        return torch.compiler.disable(kernel)
+        torch_private.never_compile(kernel, recursive=True)
+        return kernel
 
 
 class _Depth(threading.local):

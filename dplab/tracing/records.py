@@ -99,7 +99,7 @@ def to_rank_step(rank: int, record: StepRecord, origin_s: float) -> RankStep:
     # NCCL runs a group's collectives in order, and gloo hands them in order to the first of its threads that is free.
     free_at: defaultdict[Group, list[float]] = defaultdict(list)
     for own, order in zip(record.collectives, _sequence_numbers(record) if record.collectives else (), strict=True):
-        following = phases[own.phase + 1]
+        following = phases[min(own.phase + 1, len(phases) - 1)]  # another thread's may come as the step ends
         # DDP waits for its buckets inside backward, so a stamp that comes later was only slow to be taken.
         awaited = (
             own.bucket >= 0

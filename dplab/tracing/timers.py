@@ -39,7 +39,7 @@ class CollectiveTimer(Protocol):
         """When the work that has been queued on `device` is done."""
 
     def watch(self, collective: Collective, work: Any) -> bool:
-        """See to its `end`. False if only a wait for it can tell."""
+        """See to its `end`; with no Work, that is now. False if only a wait for it can tell."""
 
 
 class GlooTimer:

@@ -130,9 +130,8 @@ def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
 def never_compile(function: Callable[..., Any], *, recursive: bool = False) -> None:
     """As torch.compiler.disable does, at no cost for each call. With `recursive`, nor what it calls."""
     frames = torch._C._dynamo.eval_frame
-    if code := getattr(function, "__code__", None):
-        inner = frames._FrameAction.SKIP if recursive else frames._FrameAction.DEFAULT
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, inner))
+    inner = frames._FrameAction.SKIP if recursive else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, inner))
 
 
 def parameter_being_accumulated() -> torch.Tensor | None:

@@ -87,7 +87,7 @@ class StepTracer:
         self.collectives = CollectiveTracer(self, device)
         self.reading = threading.RLock()
         self._on_gpu = device.type == "cuda"
-        self._listening = self._resume = False
+        self._listening = self._resume = self._stopped = False
         self._boundary: Timestamp = None
         self._unread: deque[OpenStep] = deque()
         self._read_at = 0.0
@@ -106,6 +106,10 @@ class StepTracer:
         finally:
             self.in_step = self._listening = False
             patches.close()
+
+    def stop(self) -> None:
+        """From any thread: from now on, every patch only passes its call on."""
+        self._stopped, self.in_step = True, False
 
     def guarded(self, function: Callable[..., Result], *arguments: Any) -> Result | None:
         try:
@@ -136,7 +140,7 @@ class StepTracer:
             self._listening = traced
         # A step starts where the last one ended, so that the time spent on reporting is not hidden.
         self.step = OpenStep(number, traced, (phase, self.clock.mark() if self._boundary is None else self._boundary))
-        self.phase, self.in_step = phase, True
+        self.phase, self.in_step, self.thread = phase, not self._stopped, threading.get_ident()
 
     def enter(self, phase: str) -> None:
         if self._watched:

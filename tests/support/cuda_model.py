@@ -140,7 +140,9 @@ class Group:
         self._listener.on_coalesced(self, True, lambda: setattr(self, "_batch", []))
         yield
         batch, self._batch = self._batch, None
-        self.wait(self._listener.on_coalesced(self, False, lambda: self._launch(batch, False)))
+        work = self._launch(batch, False)
+        del work.get_future  # torch's may be null
+        self.wait(self._listener.on_coalesced(self, False, lambda: work))
 
     def _launch(self, kernels, synchronous):
         gpu = self._gpu

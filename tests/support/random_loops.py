@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 import dplab
 from support import models
@@ -76,6 +78,14 @@ def _evaluate(loop):
         return loop.model(loop.batch[0]).sum().item()
 
 
+def _under_modes(loop):
+    with FlopCounterMode(display=False) as counter, CommDebugMode() as seen:
+        loop.critic(loop.batch[0]).sum().backward()
+        dist.all_reduce(torch.ones(1))
+    with torch.inference_mode(), torch.autocast("cpu"):
+        return counter.get_total_flops(), seen.get_total_counts(), _functional(loop)
+
+
 def _backward_twice(loop):
     (loss := (torch.ones(1, requires_grad=True) * 2).exp().sum()).backward()
     loss.backward()
@@ -83,7 +93,7 @@ def _backward_twice(loop):
 
 HABITS = [
     _copy, _pickle, _work, _sub_group, _objects, _ring, _functional, _coalesced, _second_model, _evaluate,
-    _backward_twice,
+    _under_modes, _backward_twice,
     lambda loop: dist.barrier(loop.model.process_group),
     lambda loop: dist.monitored_barrier(),
     lambda loop: loop.model.process_group.allreduce(torch.ones(1)).wait(),

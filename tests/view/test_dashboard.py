@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 
+import msgspec
 import pytest
 import torch
 from support import bare, models, page, timelines
@@ -201,7 +202,7 @@ def test_the_tune_button_applies_its_result(lab, opened):
 
 
 def test_the_slider_works_on_a_saved_run(gpt_run, opened, tmp_path):
-    gpt_run.save(tmp_path / "run")
+    dplab.Timeline(msgspec.structs.replace(gpt_run.facts, calibration=None), gpt_run.tables).save(tmp_path / "run")
     board = opened(dplab.load(tmp_path / "run"))
     board.wait()
     assert "measured" in drawn(board)[0]
