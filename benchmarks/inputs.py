@@ -38,11 +38,11 @@ def tiny_tensors():
 
 
 def short_step():
-    """24 layers of width 96: from about 5 ms a step."""
-    return models.wide(24, 96, optimizer=partial(torch.optim.SGD, lr=0.01))
+    """From about 5 ms a step."""
+    return models.wide(24, 176, optimizer=partial(torch.optim.SGD, lr=0.01))
 
 
-SHORT_STEP_CAPS_MB = [layers * 4 * 96 * 97 / 2**20 for layers in (25, 6, 1)]  # for 1, 4 and 24 buckets
+SHORT_STEP_CAPS_MB = [layers * 4 * 176 * 177 / 2**20 for layers in (25, 6, 1)]  # for 1, 4 and 24 buckets
 TINY_CAP_MB = 4 * 8 * 9 / 2**20  # a bucket for each layer
 
 

@@ -4,6 +4,7 @@ import itertools
 import statistics
 from functools import partial
 
+import dplab
 from benchmarks import inputs
 from benchmarks.harness import WARMUP, bare_step_ms, compared, interleaved, timed, timing_lab, versus
 from dplab.units import plural
@@ -31,6 +32,12 @@ def overhead(lab, name, workload, cap, rounds, target="1.01"):
         yield compared("Its traced steps", traced, "bare DDP", results["bare"])
 
 
+def short_steps(lab):
+    for cap in inputs.SHORT_STEP_CAPS_MB:
+        name = f"24 small layers, {plural(lab.world_size, 'rank')}"
+        yield from overhead(lab, name, inputs.short_step(), cap, 4 * ROUNDS[lab.device])
+
+
 def rerun(lab, what, workload, changes, target=""):
     arm = timed(lambda: lab.run(workload, steps=1, **next(changes)))
     arm()
@@ -38,10 +45,12 @@ def rerun(lab, what, workload, changes, target=""):
 
 
 def run():
+    with dplab.Lab(1) as lab:  # ranks that share few cores are too noisy to show 1%
+        yield from short_steps(lab)
     with timing_lab() as lab:
         rounds = ROUNDS[lab.device]
-        for cap in inputs.SHORT_STEP_CAPS_MB:
-            yield from overhead(lab, "24 layers of width 96", inputs.short_step(), cap, 4 * rounds)
+        if lab.world_size > 1:
+            yield from short_steps(lab)
         for workload, cap in itertools.product(("mlp", "gpt"), (0.5, 25)):
             yield from overhead(lab, workload, workload, cap, rounds)
 

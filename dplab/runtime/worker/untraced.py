@@ -9,6 +9,8 @@ from dplab.runtime.worker.rank_context import RankContext
 from dplab.tracing.torch_private import local_part
 from dplab.training.job import Job
 
+_STEPS_FOR_A_CHECK = 8  # of whether to stop: ranks meet at its lock, which would lengthen the median step
+
 
 def time_untraced(
     context: RankContext, job: Job, step: Callable[[], None], count: int, steps_before: int
@@ -21,7 +23,7 @@ def time_untraced(
     clock, marks = context.clock, []
     context.progress.begin_step(-1, traced=False)
     for done in range(count + 1):
-        if not context.shared.may_start(steps_before + done):
+        if done % _STEPS_FOR_A_CHECK == 0 and not context.shared.may_start(steps_before + done):
             break
         step()
         marks.append(clock.mark())
