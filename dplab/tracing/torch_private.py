@@ -1,4 +1,4 @@
-"""Every use of a private name of torch. tests/test_private_names.py fails when one of them changes."""
+"""Every use of a private name of torch. test_private_names.py fails when one of them changes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
