@@ -29,9 +29,7 @@ def errors(*placement):
             before = interleaved(arms, ROUNDS // 2)
             source = lab.run(workload, steps=24)  # the one profiled run, at torch's default
             after = interleaved(arms, ROUNDS // 2)
-            halves = [
-                [np.concatenate([r.per_step["step_ms"] for r in half[cap]]) for half in (before, after)] for cap in CAPS
-            ]
+            halves = [[np.concatenate([r.timed_ms for r in half[cap]]) for half in (before, after)] for cap in CAPS]
             truth = np.array([np.median(np.concatenate(own)) for own in halves])
             found[workload] = (
                 np.array([dplab.predict(source, bucket_cap_mb=cap).medians["step_ms"] for cap in CAPS]) / truth - 1,

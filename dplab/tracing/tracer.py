@@ -13,11 +13,11 @@ from torch import Tensor
 
 from dplab.tracing import fingerprints, torch_private
 from dplab.tracing.clocks import HostClock, Timestamp
-from dplab.tracing.collectives import CollectiveTracer
+from dplab.tracing.collectives.timers import Collective
+from dplab.tracing.collectives.tracer import CollectiveTracer
 from dplab.tracing.patches import DISPATCHER, Patches
 from dplab.tracing.progress import RankProgress
 from dplab.tracing.records import CollectiveRecord, Phase, StepRecord
-from dplab.tracing.timers import Collective
 
 # A mark for every gradient costs too much for every traced step, so only one in this many takes them.
 GRADIENT_SAMPLING = 8

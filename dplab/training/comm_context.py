@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dplab.tracing.futures import FutureWork, promise
 from dplab.tracing.tracer import StepTracer
+from dplab.training.futures import FutureWork, promise
 
 Message = tuple[Tensor, int]  # and the peer's rank
 

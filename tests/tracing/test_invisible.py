@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dplab
 from dplab.recording.writer import RankWriter
-from dplab.tracing import calls, timers
+from dplab.tracing.collectives import calls, timers
 
 
 @pytest.mark.parametrize("seed", range(12))

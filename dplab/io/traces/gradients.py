@@ -12,7 +12,7 @@ from dplab.timeline.metadata import Parameter
 
 
 def describe_gradients(seen: Backward, settings: Settings) -> dict[str, Any]:
-    """Fields of Facts. A trace has no names, so parameters are numbered in the order of their gradients."""
+    """Fields of RunMetadata. A trace has no names, so parameters are numbered in the order of their gradients."""
     ends = seen.counts
     sizes, shares = [size for size in seen.gradients[: ends[-1]] if size], seen.shares[: ends[-1]]
     layout = tuple(tuple(range(start, end)) for start, end in zip([0, *ends], ends, strict=False))

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from dplab.costs.link import Contention, Curve, bus_factor
 from dplab.runtime.worker.rank_context import RankContext
 from dplab.tracing.clocks import Timestamp
-from dplab.tracing.futures import Future
-from dplab.tracing.timers import Collective, GlooTimer, NcclTimer
+from dplab.tracing.collectives.timers import Collective, GlooTimer, NcclTimer
+from dplab.training.futures import Future
 from dplab.units import MIB
 
 _SMALLEST = 256
@@ -71,19 +71,28 @@ class _Bench:
         joined, *ends = self.latest([launched[0][0].ready, *(collective.end for collective, _ in launched)])
         return max(ends) - joined
 
-    def beside_compute_ms(self, tensors: list[torch.Tensor], products: int, *, send: bool) -> tuple[float, float]:
-        """Like a backward pass, a bucket after each stretch of compute: the compute's time, and a bucket's."""
-        start, launched = self.context.clock.mark(), []
+    def beside_compute_ms(self, tensors: list[torch.Tensor], products: int, *, send: bool) -> float:
+        """The compute's time, with a bucket before each stretch. These are not timed, which would cost compute too."""
+        start, works = self.context.clock.mark(), []
         for tensor in tensors:
             if send:
-                launched.append(self.launch(tensor))
+                works.append(dist.all_reduce(tensor, async_op=True))
             self.compute(products)
         end = self.context.clock.mark()
+        for work in filter(None, works):
+            work.wait()
+        began, ended = self.latest([start, end])
+        return ended - began
+
+    def bucket_beside_compute_ms(self, tensors: list[torch.Tensor], products: int) -> float:
+        launched = []
+        for tensor in tensors:
+            launched.append(self.launch(tensor))
+            self.compute(products)
         for _, future in launched:
             future.wait()
-        began, ended, *edges = self.latest([start, end, *(m for c, _ in launched for m in (c.ready, c.end))])
-        spans = [done - ready for ready, done in zip(edges[::2], edges[1::2], strict=True)]
-        return ended - began, statistics.mean(spans) if spans else 0.0
+        edges = self.latest([mark for own, _ in launched for mark in (own.ready, own.end)])
+        return statistics.mean(done - ready for ready, done in zip(edges[::2], edges[1::2], strict=True))
 
 
 def calibrate(context: RankContext) -> tuple[Curve, Contention]:
@@ -112,7 +121,7 @@ def _typical_ms(bench: _Bench, nbytes: int, count: int) -> float:
 def _contention(bench: _Bench, alone_ms: dict[int, float], queued: Curve) -> Contention:
     small = min(_SMALL, max(alone_ms))
     large = max([nbytes for nbytes, ms in alone_ms.items() if ms <= 30] + [min(4 * small, max(alone_ms))])
-    product_ms = min(bench.beside_compute_ms([bench.tensor(4)], 8, send=False)[0] for _ in range(3)) / 8
+    product_ms = min(bench.beside_compute_ms([bench.tensor(4)], 8, send=False) for _ in range(3)) / 8
 
     def cost_ms(nbytes: int, count: int) -> tuple[float, float]:
         """What one bucket takes from compute, and what compute takes from it."""
@@ -120,10 +129,9 @@ def _contention(bench: _Bench, alone_ms: dict[int, float], queued: Curve) -> Con
         products = max(1, round((1.3 * alone_ms[nbytes] + 3) / product_ms))
         lost, slower = [], []
         for _ in range(_PAIRS):
-            quiet_ms, _ = bench.beside_compute_ms(tensors, products, send=False)
-            busy_ms, bucket_ms = bench.beside_compute_ms(tensors, products, send=True)
+            quiet_ms, busy_ms = (bench.beside_compute_ms(tensors, products, send=send) for send in (False, True))
             lost.append((busy_ms - quiet_ms) / count)
-            slower.append(bucket_ms - alone_ms[nbytes])
+            slower.append(bench.bucket_beside_compute_ms(tensors, products) - alone_ms[nbytes])
         return max(statistics.median(lost), 0.0), max(statistics.median(slower), 0.0)
 
     (small_lost, slower_ms), (large_lost, _) = cost_ms(small, 12), cost_ms(large, 3)

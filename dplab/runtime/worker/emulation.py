@@ -13,9 +13,9 @@ import torch
 from dplab.costs.link import Link
 from dplab.runtime.worker.rank_context import RankContext
 from dplab.tracing.clocks import Timestamp
-from dplab.tracing.futures import FutureWork, promise
+from dplab.tracing.collectives.timers import Collective, CollectiveTimer
 from dplab.tracing.progress import JOINS_AT_ONCE
-from dplab.tracing.timers import Collective, CollectiveTimer
+from dplab.training.futures import FutureWork, promise
 
 _PULSE_S = 0.05
 _POLL_S = 1e-4

@@ -174,12 +174,13 @@ class Renderer:
     def _preparation(self, forecasts: Forecasts, pinned: Panel | None) -> Iterator[None]:
         yield from forecasts.prepare(pinned, max(self._axis_ms, forecasts.longest_ms))
         self._channel.publish("predictions", {"key": self._key, "frames": forecasts.frames})
-        self._held, self._preparing = forecasts, None
+        self._held = forecasts
 
     def _prepare_a_little(self) -> None:
         for _ in self._preparing or ():
             if self._wake.is_set():
                 return
+        self._preparing = None
 
     def _limit_controls(self) -> None:
         run = self._feed.run if isinstance(self._feed, SavedFeed) else self.shown and self.shown.run

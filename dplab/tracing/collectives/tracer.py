@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dplab.timeline.tables import ALL_RANKS
-from dplab.tracing import calls, torch_private
+from dplab.tracing import torch_private
 from dplab.tracing.clocks import Timestamp
+from dplab.tracing.collectives import calls
+from dplab.tracing.collectives.timers import Collective, CollectiveTimer, GlooTimer, NcclTimer
 from dplab.tracing.patches import Call, Launch
-from dplab.tracing.timers import Collective, CollectiveTimer, GlooTimer, NcclTimer
 
 if TYPE_CHECKING:
     from dplab.tracing.tracer import OpenStep, StepTracer
