@@ -43,5 +43,7 @@ def diagnose(run: Timeline) -> Diagnosis:
     for name in CHECKS:
         evidence.found += import_module(f"dplab.diagnosis.findings.{name}").check(evidence)
     diagnosis = Diagnosis(sorted(evidence.found, key=lambda finding: (not finding.spoils_training, -finding.cost_ms)))
-    diagnosis.source = run.source
+    diagnosis.source = run.source + "; no step was traced, so backward and communication were not checked" * (
+        not run.traced.any()
+    )
     return diagnosis

@@ -75,7 +75,9 @@ class Evidence:
         tables = self.run.tables
         rows, starts, ends = metrics.intervals_of(tables, *COLLECTIVES)
         starts = starts if with_peer_wait else metrics.transfer_starts(self.collectives)
-        own = metrics.union(metrics.Intervals(rows[which], starts[which], ends[which]), metrics.computing(tables))
+        own = metrics.idle_during(
+            tables, metrics.Intervals(rows[which], starts[which], ends[which]), metrics.computing(tables)
+        )
         return float(np.median(own.total(len(tables.steps)).reshape(-1, len(self.ranks)).mean(1)))
 
     def named(self, name: str) -> NDArray[np.bool_]:

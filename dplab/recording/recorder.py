@@ -56,10 +56,12 @@ def record(
     recorder = _Recorder(model, wrapper, Settings(trace_every=trace_every))
     with ExitStack() as attached:
         recorder.guarded(recorder.attach)(attached, stepping, Path(folder).expanduser())
+        raised = True
         try:
             yield
+            raised = False
         finally:
-            recorder.finish()
+            recorder.finish(wait=not raised)  # after an exception the device may never get to the end of its queue
 
 
 class _Recorder:
@@ -69,7 +71,7 @@ class _Recorder:
         self._model, self._wrapper, self._settings = model, wrapper, settings
         self._ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
         self._failed = self._trained = self._evaluating = self._knows_buckets = self._marking_gradients = False
-        self._step = self._depth = self._compare_batches_until = 0
+        self._step = self._depth = self._shadowed = self._compare_batches_until = 0
         self._sampling = Sampling(_FIRST_TRACED, settings.trace_every)
         self._gradient_hooks = ExitStack()
         self._news: deque[object] = deque()  # for the writer
@@ -165,6 +167,14 @@ class _Recorder:
             on_epoch(sampler, epochs)
             return real(sampler)
 
+        def shadow(real: Any, hook: Any) -> Any:
+            result = real(hook)
+            if hook.ddp is self._ddp:
+                on_shadowed()
+            return result
+
+        on_shadowed = handler(self._on_shadowed)
+        patches.wrap(torch_private.JOIN_HOOK, "main_hook", shadow)
         patches.wrap(type(model), "__call__", call, runs_user_code=True)
         patches.wrap(torch.autograd, "backward", backward, runs_user_code=True)
         patches.wrap(torch.GradScaler, "update", update)
@@ -179,6 +189,13 @@ class _Recorder:
         self._repeats_epochs |= epochs.get(sampler) == sampler.epoch
         epochs[sampler] = sampler.epoch
         self._compare_batches_until = self._step + _BATCHES_COMPARED
+
+    def _on_shadowed(self) -> None:
+        """Under `join`, a rank without data answers the others' micro-batches. Its count of steps must keep up."""
+        self._shadowed += 1
+        if self._shadowed % self._writer.builder.known.settings.accumulate == 0:
+            self._step += 1
+            self._leave_out_what_went_before()
 
     def _begin_step(self) -> None:
         self._trained = False
@@ -264,7 +281,7 @@ class _Recorder:
         """On the writer's thread, but for the last time."""
         steps, builder = self._tracer.finished_steps(wait=wait), self._writer.builder
         for step in steps:
-            if step.traced and (step.step in (0, 1) or step.gradients):
+            if step.step in (0, 1) or step.gradients:
                 builder.update(settings=_observed(builder.known.settings, step, sharded=not self._ddp))
         if self._repeats_epochs and builder.known.settings.set_epoch:
             builder.update(settings=builder.known.settings.changed(set_epoch=False))
@@ -274,13 +291,12 @@ class _Recorder:
         news = [self._news.popleft() for _ in range(len(self._news))]
         self._writer.write([*news, *(step._replace(peak_bytes=peak_bytes) for step in steps)])
 
-    def finish(self) -> None:
+    def finish(self, *, wait: bool) -> None:
         if not self._thread:
             return
         self._tracer.stop()
         self._thread.stop()
-        # After an exception the device may never get to the end of its queue.
-        self.guarded(self._write)(sys.exception() is None)
+        self.guarded(self._write)(wait)
         try:
             self._writer.close(whole=not self._failed)
         except OSError as error:

@@ -85,7 +85,15 @@ def computing(tables: Tables) -> Intervals:
 
 def exposed(tables: Tables) -> Intervals:
     """Where a collective runs and the rank computes nothing."""
-    return union(intervals_of(tables, *COLLECTIVES), without=computing(tables))
+    return idle_during(tables, intervals_of(tables, *COLLECTIVES), computing(tables))
+
+
+def idle_during(tables: Tables, collectives: Intervals, busy: Intervals) -> Intervals:
+    """Only within their own step: outside it, they run beside the compute of another."""
+    bounds = tables.steps["start_ms"][collectives.row], tables.steps["end_ms"][collectives.row]
+    return union(
+        Intervals(collectives.row, collectives.start.clip(*bounds), collectives.end.clip(*bounds)), without=busy
+    )
 
 
 def _share_sent(size: int) -> list[tuple[float, float]]:
@@ -144,8 +152,8 @@ def per_rank_step(tables: Tables, facts: RunMetadata) -> dict[str, Floats]:
         "comm_ms": comm_ms,
         "transfer_ms": transfer_ms,
         "peer_wait_ms": np.maximum(comm_ms - transfer_ms, 0.0),
-        "exposed_ms": union(comm, without=busy).total(rows),
-        "exposed_transfer_ms": union(transfers, without=busy).total(rows),
+        "exposed_ms": idle_during(tables, comm, busy).total(rows),
+        "exposed_transfer_ms": idle_during(tables, transfers, busy).total(rows),
     }
     return {
         name: np.where(tables.steps["traced"], own, np.nan) if name in unknown else own for name, own in times.items()

@@ -34,6 +34,7 @@ DTYPES = ("", "float32", "float16", "bfloat16", "float64", "int32", "int64", "ui
           "complex64", "complex128", "float8_e4m3fn", "float8_e5m2")  # fmt: skip
 _PURPOSE, _DTYPE = ({name: code for code, name in enumerate(names)} for names in (PURPOSES, DTYPES))
 
+_FEWEST_TRACED = 5
 _SPANS_IN_PIECE = 50_000
 
 Table = NDArray[Any]
@@ -123,10 +124,12 @@ class Tables:
         return replace(self, steps=steps, spans=spans)
 
     def last_traced(self, count: int) -> "Tables":
-        """The last steps that were traced; if none was, the last steps."""
-        if self.steps["traced"].all() or not self.steps["traced"].any():
+        """The traced among the last `count` steps, or a few from before. If no step was traced, all `count`."""
+        traced = np.unique(self.steps["step"][self.steps["traced"]])
+        if self.steps["traced"].all() or not len(traced):
             return self.last(count)
-        return self.among(np.unique(self.steps["step"][self.steps["traced"]])[-count:])
+        recent = int(np.count_nonzero(traced > self.steps["step"][-1] - count))
+        return self.among(traced[-max(recent, _FEWEST_TRACED) :])
 
     def group_ranks(self, world_size: int) -> list[tuple[int, ...]]:
         return [group.ranks or tuple(range(world_size)) for group in self.groups]

@@ -216,9 +216,8 @@ class Timeline:
     def typical_step(self) -> int:
         """The traced step of median length, which charts show unless asked for another."""
         provisional = np.isin(self.step_numbers, self.tables.spans["step"][self.tables.provisional()])
-        rows = next(
-            own for own in map(np.flatnonzero, (self.traced & ~provisional, self.traced, ~self.traced)) if len(own)
-        )
+        rows = self.nearest_traced
+        rows = rows if provisional[rows].all() else rows[~provisional[rows]]
         return self.step_numbers[rows[np.argsort(self.step_ms[rows], kind="stable")[(len(rows) - 1) // 2]]]
 
     @cached_property
@@ -247,6 +246,8 @@ class Timeline:
     def balanced_link(self) -> Link:
         """The link on which sending the gradients would take as long as computing them: where buckets matter most."""
         nbytes = self.facts.trained_bytes * bus_factor("all_reduce", max(self.world_size, 2))
+        if not self.traced.any():
+            raise ValueError("No step of this run was traced, so backward cannot be told from its all-reduces.")
         backward_ms = self.medians["backward_ms"] / self.settings.accumulate
         return Link(gbps=float(f"{nbytes * 8e-6 / backward_ms:.2g}"), latency_us=50)
 

@@ -83,7 +83,11 @@ class Patches:
         real, inherited = getattr(owner, name), name not in vars(owner)
         original = None if inherited else vars(owner)[name]
 
-        @functools.wraps(real)
+        wraps = functools.wraps(real)
+        if owner in (dist.ProcessGroup, dist.Work):
+            real = _from_a_frame_named(name, real)
+
+        @wraps
         def patched(*arguments: Any, **keywords: Any) -> Any:
             if torch.compiler.is_compiling() or not self._active:
                 return real(*arguments, **keywords)
@@ -136,27 +140,38 @@ class Patches:
 
         self.wrap(torch.cuda.Stream, "wait_event", on_wait_event)
 
-    def listen_to_graphs(self, on_capture: Callable[[bool], None], on_replay: Callable[[], None]) -> None:
-        def begin(real: Any, *arguments: Any, **keywords: Any) -> Any:
-            on_capture(True)
+    def listen_to_graphs(self, on_capture: Callable[[Any, bool], None], on_replay: Callable[[Any], None]) -> None:
+        def begin(real: Any, graph: Any, *arguments: Any, **keywords: Any) -> Any:
+            on_capture(graph, True)
             try:
-                return real(*arguments, **keywords)
+                return real(graph, *arguments, **keywords)
             except BaseException:
-                on_capture(False)
+                on_capture(graph, False)
                 raise
 
         def end(real: Any, graph: Any) -> Any:
             try:
                 return real(graph)
             finally:
-                on_capture(False)
+                on_capture(graph, False)
 
         def replay(real: Any, graph: Any) -> Any:
-            on_replay()
+            on_replay(graph)
             return real(graph)
 
         for name, around in (("capture_begin", begin), ("capture_end", end), ("replay", replay)):
             self.wrap(torch.cuda.CUDAGraph, name, around)
+
+
+def _from_a_frame_named(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a subclass written in Python, pybind11 takes a patch for an override and calls it again, for ever,
+    unless the caller looks like that override calling its base."""
+
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return method(self, *arguments, **keywords)
+
+    call.__code__ = call.__code__.replace(co_name=name)
+    return call
 
 
 class _Dispatcher:

@@ -16,6 +16,7 @@ ALL_GATHER_METHODS = ("allgather", "allgather_coalesced", "_allgather_base", "al
                       "allgather_into_tensor_coalesced", "all_gather_single_coalesced")  # fmt: skip
 REDUCE_SCATTER_METHODS = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
                           "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced")  # fmt: skip
+JOIN_HOOK = torch.nn.parallel.distributed._DDPJoinHook
 COALESCING_METHODS = ("_start_coalescing", "_end_coalescing")
 WAIT_TENSOR = "_c10d_functional::wait_tensor"
 BUFFER_BROADCAST = "_distributed_broadcast_coalesced"

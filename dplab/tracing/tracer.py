@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,9 +23,10 @@ from dplab.tracing.records import CollectiveRecord, Phase, StepRecord
 # A mark for every gradient costs too much for every traced step, so only one in this many takes them.
 GRADIENT_SAMPLING = 8
 _GRAPHS = (
-    "The job replays CUDA graphs. What is inside them cannot be seen, so steps with a replay have no figures for "
-    "communication, and a step that is wholly captured is not recorded."
+    "The job has CUDA graphs that may hold collectives, which cannot be seen. Steps that replay one have no figures "
+    "for communication, and a step that is wholly captured is not recorded."
 )
+_PATIENCE_S, _PATIENCE_STEPS = 1.0, 8  # for a collective that outlives its step, such as a receive
 Result = TypeVar("Result")
 
 
@@ -88,6 +90,8 @@ class StepTracer:
         self.reading = threading.RLock()
         self._on_gpu = device.type == "cuda"
         self._listening = self._resume = self._stopped = False
+        self.captured_collective = False
+        self._plain_graphs = weakref.WeakSet[Any]()  # seen to hold no collective
         self._boundary: Timestamp = None
         self._unread: deque[OpenStep] = deque()
         self._read_at = 0.0
@@ -99,7 +103,7 @@ class StepTracer:
         try:
             patches.listen_to_python(self.collectives)
             if self._on_gpu:
-                patches.listen_to_graphs(self._on_capture, partial(self.cannot_see, _GRAPHS))
+                patches.listen_to_graphs(self._on_capture, self._on_replay)
             if self._on_gpu and side_streams:
                 patches.listen_to_streams(self.collectives.on_stream_wait)
             yield patches
@@ -123,16 +127,26 @@ class StepTracer:
         if self.in_step:
             self.step.complete = False
 
-    def _on_capture(self, capturing: bool) -> None:
+    def _on_capture(self, graph: Any, capturing: bool) -> None:
         """An event would become part of the graph, and reading one from any thread would break the capture."""
-        if capturing and not self.capturing:
-            self.reading.acquire()
-            self.cannot_see(_GRAPHS)
-            self._resume, self.in_step = self.in_step, False
-        elif self.capturing and not capturing:
-            self.in_step = self._resume
-            self.reading.release()
+        if capturing == self.capturing:
+            return
         self.capturing = capturing
+        DISPATCHER.listen(self.collectives, capturing or self._listening)
+        if capturing:
+            self.reading.acquire()
+            self._resume, self.in_step, self.captured_collective = self.in_step, False, False
+            return
+        self.in_step = self._resume and not self._stopped
+        self.reading.release()
+        if self.captured_collective:
+            self.cannot_see(_GRAPHS)
+        else:
+            self._plain_graphs.add(graph)
+
+    def _on_replay(self, graph: Any) -> None:
+        if graph not in self._plain_graphs:
+            self.cannot_see(_GRAPHS)
 
     def begin_step(self, number: int, *, traced: bool = True, phase: str = "report") -> None:
         if traced != self._listening:
@@ -186,6 +200,7 @@ class StepTracer:
             if self.in_step:
                 marks[index] = self.guarded(self.clock.mark)
 
+        torch_private.never_compile(on_gradient, recursive=True)
         trained = [(index, own) for index, own in enumerate(parameters) if own.requires_grad]
         hooks = [
             own.register_hook(torch.utils.hooks.unserializable_hook(partial(on_gradient, i))) for i, own in trained
@@ -202,20 +217,30 @@ class StepTracer:
 
     def finished_steps(self, *, wait: bool = False) -> list[StepRecord]:
         """From any thread."""
-        records, clock = [], self.clock
+        records, clock, deadline = [], self.clock, float("inf")
         with self.reading:
             self._read_at = time.perf_counter()
             clock.align()
             while self._unread:
                 step = self._unread[0]
-                # A collective's end is marked on another stream, and a user's loop may leave one running.
-                ends = [step.phases[-1][1], *(own.end for own in step.collectives if own.end is not None)]
-                for end in ends if wait else ():
-                    clock.wait(end)
-                if not all(map(clock.passed, ends)):
+                if wait:
+                    clock.wait(step.phases[-1][1])
+                    deadline = time.perf_counter() + _PATIENCE_S
+                if not clock.passed(step.phases[-1][1]):
                     break
+                # A collective's end is marked on another stream, and a user's loop may leave one running for good.
+                while (running := self._still_running(step)) and wait and time.perf_counter() < deadline:
+                    time.sleep(1e-3)
+                later = self._unread[_PATIENCE_STEPS] if len(self._unread) > _PATIENCE_STEPS else None
+                if running and not (wait or (later and clock.passed(later.phases[-1][1]))):
+                    break
+                for collective in running:
+                    collective.end, step.complete = None, False
                 records.append(self._read(self._unread.popleft()))
         return records
+
+    def _still_running(self, step: OpenStep) -> list[Collective]:
+        return [own for own in step.collectives if own.end is not None and not self.clock.passed(own.end)]
 
     def _read(self, step: OpenStep) -> StepRecord:
         clock, used = self.clock, {}

@@ -3,7 +3,8 @@
 import copy
 import itertools
 import math
-from collections import UserDict
+import time
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from dplab.config.workload import DEFAULT_BATCH_SIZE, Workload
 from dplab.errors import Refusal
 from dplab.tracing.fingerprints import leading_size
 
+_FETCHES_KEPT = 4096
 _EPOCHS_PICTURED = 3
 _SAMPLES_PICTURED = 4096
 
@@ -29,6 +31,7 @@ class Batches:
         self.size = workload.batch_size or DEFAULT_BATCH_SIZE
         self.on_host: Any = None  # the latest batch, as the workload gave it
         self.taken = 0
+        self.fetch_s: deque[float] = deque(maxlen=_FETCHES_KEPT)
         self.ran_out = False
         self._repeating = False
         self.orders: list[tuple[int, list[int]]] = []  # for the first epochs: this rank's samples
@@ -41,6 +44,7 @@ class Batches:
 
     def next(self) -> tuple[Any, int]:
         """The next batch, and the number of samples in it."""
+        start = time.perf_counter()
         try:
             self.on_host, self._samples = self._next()
         except Exception:
@@ -48,6 +52,7 @@ class Batches:
                 raise
             self.ran_out = True  # as a data function that draws on an iterator may; the peers must not hang for it
         self.taken += 1
+        self.fetch_s.append(time.perf_counter() - start)
         return to_device(self.on_host, self._device), self._samples
 
     def repeat_from(self, index: int) -> None:

@@ -70,3 +70,7 @@ def test_stalls_come_on_top_of_the_median_step():
     parts = run.breakdown()
     assert parts.pop("stalls") == pytest.approx(50, abs=0.2)
     assert sum(parts.values()) == pytest.approx(run.summary()["step_ms"])
+
+
+def test_a_collective_is_not_exposed_beyond_its_step():
+    assert by_hand([("optimizer", 0, 190), ("all_reduce", 180, 260)]).summary()["exposed_ms"] == 10

@@ -10,6 +10,7 @@ from support.cuda_model import Gpu, Group, Race
 from dplab.recording import placement
 from dplab.tracing import torch_private
 from dplab.tracing.clocks import CudaClock
+from dplab.tracing.patches import Call, Signature
 from dplab.tracing.records import to_rank_step
 from dplab.tracing.tracer import StepTracer
 
@@ -138,7 +139,7 @@ def test_synchronous_collectives_stay_on_their_streams_and_groups_run_side_by_si
     for own, side, tensor, kind in zip((group, other), sides, tensors, ("all_gather", "reduce"), strict=True):
         with gpu.stream(side):  # as FSDP2 does
             assert own.call(kind, tensor, 8, synchronous=True) is None
-    gpu.kernel(3)
+    gpu.kernel(9)
     record = end(tracer)
     assert (group.streams, other.streams) == ([sides[0]], [sides[1]])
     assert times(record, "all_gather") == times(record, "reduce") == [(0, 8)]
@@ -218,7 +219,35 @@ def test_a_collective_that_outlives_its_step_is_waited_for(gpu, tracer, group):
     group.call("all_reduce", torch.zeros(1), 50)
     tracer.end_step()
     assert tracer.finished_steps() == []
-    assert len(tracer.finished_steps(wait=True)) == 1
+    gpu.passed_ms = 50
+    assert tracer.finished_steps()[0].traced
+
+
+def test_a_receive_that_never_ends_holds_up_neither_other_spans_nor_the_script(gpu, tracer, group):
+    begin(tracer)
+    call = Call(Signature("recv", 0), group, ([torch.zeros(1)], 1, 0), False)
+    tracer.collectives.on_call(call, lambda: Group(gpu, tracer)._launch([(None, 10**9)], False))
+    group.wait(group.call("all_reduce", torch.zeros(1), 2))
+    record = end(tracer)
+    assert (times(record, "all_reduce"), record.traced, gpu.passed_ms) == ([(0, 2)], False, 2)
+
+
+def test_a_graph_that_was_seen_to_hold_no_collective_hides_nothing(gpu, tracer):
+    begin(tracer)
+    (graph := torch.cuda.CUDAGraph()).capture_begin()
+    graph.capture_end()
+    graph.replay()
+    assert end(tracer).traced and not tracer.blind_spots
+
+
+@pytest.mark.parametrize("tracer", [{"CUDA_DEVICE_MAX_CONNECTIONS": "1"}], indirect=True)
+def test_with_one_connection_fsdps_side_streams_are_left_alone_too(gpu, tracer, group):
+    gpu.one_connection = True
+    begin(tracer)
+    with gpu.stream(gpu.Stream()):
+        group.call("all_gather", torch.zeros(1), 8, synchronous=True)
+    gpu.kernel(10)
+    assert times(end(tracer), "forward") == [(0, 10)]
 
 
 def test_the_model_catches_an_unfinished_read(gpu):

@@ -108,3 +108,38 @@ def test_the_training_thread_writes_nothing_while_it_trains(lab, tmp_path):
 
     *during, last = lab.call(train)[0]
     assert (set(during), last) == ({"dplab-writer"}, "MainThread")
+
+
+def test_ranks_that_join_early_keep_the_same_count_of_steps(lab, tmp_path):
+    # Adam's state would really drift: a rank that has joined skips its updates.
+    stateless = models.small(optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.01))
+
+    def train(rank, device):
+        model, step, optimizer = bare.trainer(stateless, rank, device)
+        with dplab.record(model, optimizer, tmp_path, trace_every=1):
+            for _ in range(4):
+                with model.join():
+                    for _ in range(10 + 2 * rank):
+                        step()
+
+    lab.call(train)
+    run = dplab.load(tmp_path)
+    assert run.step_numbers == [step for step in range(48) if step % 12 < 10]
+    assert "drift" not in [finding.name for finding in dplab.diagnose(run)]
+
+
+def test_a_process_group_written_in_python(lab, tmp_path):
+    def train(rank, device):
+        class Mine(dist.ProcessGroup):
+            pass
+
+        group, values = Mine(rank, 2), torch.ones(1)
+        group._set_group_name("mine")
+        group._register_backend(device, dist.ProcessGroup.BackendType.GLOO, dist.new_group()._get_backend(device))
+        model, step, optimizer = bare.trainer(models.small(), rank, device)
+        with dplab.record(model, optimizer, tmp_path):
+            group.allreduce([values]).wait()
+            step()
+        return values.item()
+
+    assert lab.call(train) == [2, 2]

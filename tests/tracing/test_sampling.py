@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import models, page
+from support import models, page, timelines
 from support.loops import loop
 from support.processes import eventually
 
@@ -98,3 +98,39 @@ def test_the_tuners_verdict_and_the_dashboards_step_time_are_untraced(lab):
         assert run.summary()["step_ms"] < 25 and run.traced.mean() < 0.5
         eventually(lambda: "longer than the untraced" in page.heading(page.content(board)))
         assert page.bars(page.content(board), "transfer") == 2
+
+
+def test_data_that_is_cached_the_second_time_does_not_shorten_the_step(lab):
+    cache = {}
+
+    def data(rank, index):
+        if index not in cache:
+            time.sleep(0.03)
+        return cache.setdefault(index, models.regression_batch(rank, index))
+
+    assert lab.run(models.small(data=data), steps=6).summary()["step_ms"] > 30
+
+
+def test_a_failure_of_the_second_pass_keeps_the_run(lab):
+    left = list(range(5))
+    run = lab.run(models.small(loss=lambda model, batch: (left.pop(), models.mse(model, batch))[1]), steps=3)
+    assert len(run.losses) == 3 and any("trace_every=1" in note for note in run.notes)
+
+
+def test_the_first_steps_do_not_outweigh_the_rest_and_a_stall_keeps_its_phase(lab, tmp_path):
+    def after_step(rank, step, _):
+        time.sleep(0.03 * (step < 40) + 0.1 * (step % 25 == 24))
+        torch.distributed.all_reduce(torch.ones(1), async_op=True).wait()
+
+    lab.call(loop(tmp_path, steps=300, after_step=after_step))
+    run = dplab.load(tmp_path)
+    assert run.step_ms[run.typical_step] < 30 and dplab.predict(run).summary()["data_ms"] < 5
+    assert "Some steps stall in data" in [finding.title for finding in dplab.diagnose(run)]
+
+
+def test_a_run_with_no_traced_step_gives_no_overlap_and_still_its_straggler():
+    run = timelines.cluster(4, 10, lambda rank, step: 50 * (rank == 2))
+    run.tables.steps["traced"] = False
+    assert run.summary().isna()["overlap"] and "not seen" in run.headline
+    assert dplab.diagnose(run)[0].rank == 2 and "not checked" in repr(dplab.diagnose(run))
+    assert "not traced" in dplab.gantt(run).layout.annotations[0].text

@@ -19,8 +19,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     # Where ranks share out the optimizer's work, it is unequal by design.
     unequal = evidence.settings.spec.has_server or evidence.settings.spec.stage == 1
     phases = {name: evidence.times[f"{name}_ms"] for name in _PHASES if not (unequal and name == "optimizer")}
+    phases = {name: times for name, times in phases.items() if not np.isnan(times).any()}
     work = np.sum(list(phases.values()), axis=0)
-    if len(evidence.ranks) < 2 or len(work) < 3:
+    if not phases or len(evidence.ranks) < 2 or len(work) < 3:
         return
     slowest = int(np.median(work, axis=0).argmax())
 

@@ -39,6 +39,9 @@ class Collector:
         self._builder.inherit(earlier._builder)
         return tuple(index for bucket in facts.buckets for index in bucket)
 
+    def add_caveat(self, note: str) -> None:
+        self._builder.update(caveats=(*self.facts.caveats, note))
+
     def take(self, rank: int, message: object) -> bool:
         """Whether this message completed a step."""
         self._builder.take(rank, message)

@@ -11,6 +11,7 @@ from dplab import checks, workloads
 from dplab.config.settings import Settings
 from dplab.config.workload import Workload
 from dplab.costs.link import Link
+from dplab.errors import WorkerError
 from dplab.progress import progress_bar
 from dplab.runtime import protocol
 from dplab.runtime.controller import fitting
@@ -76,6 +77,14 @@ class Lab:
                 collector = lease.collector(chosen)
                 with progress_bar(total=chosen.steps, unit="step", delay=2) as bar:
                     lease.train(collector, bar.update)
+        except WorkerError as error:
+            if not collector or len(collector.steps) < chosen.steps:
+                raise
+            cause = str(error).splitlines()[0].partition(": ")[2]
+            note = f"Timing the steps again, untraced, failed ({cause}), so the step time includes tracing's cost and "
+            note += "the weights are gone. trace_every=1 leaves that second pass out."
+            collector.add_caveat(note)
+            print(note)
         finally:  # after the lease, whose end takes in the last steps of an interrupted run
             self.last = collector.timeline() if collector else None
         assert self.last

@@ -99,7 +99,9 @@ def purpose_of(call: Call, tensors: list[Tensor], reducing: bool, bucketed: froz
     if kind == "all_reduce" and (parameter := torch_private.parameter_being_accumulated()) is not None:
         if tensors[0].dtype is torch.int32:  # DDP's map of unused parameters
             return Purpose("internal")
-        return Purpose("gradients", id(parameter) in bucketed)
+        # On NCCL a hook's callbacks run at once, and their all-reduces are more of the same bucket.
+        follows = not call.from_cpp and any(frame.f_globals.get("__name__") == "torch.futures" for frame in _callers())
+        return Purpose("gradients", id(parameter) in bucketed and not follows)
     modules = ((own, own.f_globals.get("__name__", "")) for own in _callers())
     frame, module = next(((own, name) for own, name in modules if not name.startswith(_PASSING_ON)), (None, ""))
     if module.startswith((*_SHARDING, _STRATEGIES)):

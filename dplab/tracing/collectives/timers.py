@@ -74,7 +74,7 @@ class NcclTimer:
 
     def __init__(self, clock: HostClock, device: torch.device) -> None:
         self._clock, self._device = clock, device
-        self._streams: dict[Group, Any] = {}
+        self._streams: dict[tuple[Group, int], Any] = {}
 
     def now(self, device: torch.device) -> Timestamp:
         return self._clock.mark()
@@ -83,8 +83,9 @@ class NcclTimer:
         if work is None:
             collective.end = self._clock.mark()
             return True
-        if (stream := self._streams.get(collective.group)) is None:
-            stream = self._streams[collective.group] = torch.cuda.Stream(self._device)
+        queue = collective.group, collective.peer  # sends and receives have streams of their own in NCCL too
+        if (stream := self._streams.get(queue)) is None:
+            stream = self._streams[queue] = torch.cuda.Stream(self._device)
         future, outer = work.get_future(), torch.accelerator.current_stream(self._device.index)
         torch.cuda.set_stream(stream)  # `with torch.cuda.stream` would double this method's cost
         try:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -24,6 +25,11 @@ _MOST_COLLECTIVES = 100_000  # in a step; more mean that it never ends
 _ONE_CONNECTION = (
     "With CUDA_DEVICE_MAX_CONNECTIONS=1, timing a collective would keep it from overlapping compute, "
     "so those that run beside compute are not traced. Unset it to see them."
+)
+_AT_ONCE_S = 0.02
+_LATE_WAITS = (
+    "Some collectives, such as sends and receives, show their end only when they are waited for, and that came later. "
+    "Communication and overlap are upper bounds."
 )
 
 
@@ -50,6 +56,8 @@ class _Launched(NamedTuple):
     collective: Collective
     timer: CollectiveTimer
     tensors: list[Tensor]
+    at_s: float
+    synchronous: bool
 
 
 class CollectiveTracer:
@@ -101,6 +109,7 @@ class CollectiveTracer:
 
     def on_call(self, call: Call, launch: Launch) -> Any:
         tracer, thread = self._tracer, self._thread
+        tracer.captured_collective |= tracer.capturing
         launched = None if thread.inside or not tracer.in_step else tracer.guarded(self._begin, call)
         if not launched:
             return launch()
@@ -140,7 +149,8 @@ class CollectiveTracer:
         elif purpose.is_bucket:
             collective.bucket, collective.full = self.bucket_is_full(tensors[0], kind)
             collective.ready = collective.full
-        if self._one_connection and route.backend == "nccl" and not (synchronous or self.link):
+        one_queue = self._one_connection and route.backend == "nccl" and not self.link
+        if one_queue and not (synchronous and self._clock.on_compute_stream()):
             tracer.cannot_see(_ONE_CONNECTION)
             return None
         collective.ready = timer.now(device) if collective.ready is None else collective.ready
@@ -148,11 +158,11 @@ class CollectiveTracer:
         collective.dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
         collective.purpose, collective.blocks_host, collective.at_once = purpose.name, blocks_host, timer.at_once
         tracer.progress.launch()
-        return _Launched(step, collective, timer, tensors)
+        return _Launched(step, collective, timer, tensors, time.perf_counter(), synchronous)
 
     def _launched(self, call: Call, launched: _Launched, work: Any) -> Any:
         """Returns a Work to take the real one's place, if any."""
-        step, collective, timer, tensors = launched
+        step, collective, timer, tensors, *_ = launched
         on_gloo = isinstance(timer, GlooTimer)
         if not on_gloo and (batch := self._coalescing.get(call.group.group_name)) is not None:
             batch.append(launched)  # NCCL launches it only with the rest
@@ -177,10 +187,15 @@ class CollectiveTracer:
         if start:
             self._coalescing[group.group_name] = []
         elif work is None:
-            self._tracer.guarded(_end_now, batch)
+            self._tracer.guarded(self._end_synchronous_batch, batch)
         elif batch:  # its future is missing or empty, depending on torch's version
             self._unfinished[_key(work)] = [own._replace(tensors=[]) for own in batch]
         return work
+
+    def _end_synchronous_batch(self, batch: list[_Launched]) -> None:
+        _end_now(batch)
+        if batch and self._clock.on_compute_stream():
+            batch[0].step.blocked.append((batch[0].collective.ready, batch[-1].collective.end))
 
     def on_wait(self, awaited: object, wait: Launch) -> Any:
         tracer = self._tracer
@@ -196,7 +211,10 @@ class CollectiveTracer:
             tracer.guarded(_end_now, unfinished)
 
     def _take_unfinished(self, awaited: object) -> list[_Launched]:
-        return self._unfinished.pop(_key(awaited), [])
+        unfinished = self._unfinished.pop(_key(awaited), [])
+        if unfinished and time.perf_counter() - unfinished[-1].at_s > _AT_ONCE_S and not unfinished[-1].synchronous:
+            self._tracer.blind_spots[_LATE_WAITS] = None
+        return unfinished
 
     def on_stream_wait(self, stream: Any, wait: Launch) -> Any:
         tracer = self._tracer
