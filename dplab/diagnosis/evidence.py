@@ -27,7 +27,7 @@ class Finding(NamedTuple):
     explains_ms: float = 0.0  # of the exposed transfer, which later checks then leave out
 
     def __str__(self) -> str:
-        cost = "" if self.spoils_training and not self.cost_ms else f" ({format_ms(self.cost_ms)} a step)"
+        cost = "" if self.spoils_training and not self.cost_ms else f" (costs {format_ms(self.cost_ms)} a step)"
         return f"{self.title}{cost}. {self.evidence} Fix: {self.fix}"
 
 

@@ -98,12 +98,17 @@ class RunMetadata(ModelMetadata, frozen=True, kw_only=True):
         return *self.notes, *self.caveats, *self.assumptions
 
     @property
+    def how_timed(self) -> str:
+        link = self.origin != "predicted" and self.settings.link
+        return f"{self.origin} on an emulated link ({link})" if link else self.origin
+
+    @property
     def source(self) -> str:
         """Where the numbers come from. Every chart and table shows it."""
         link, hardware = self.settings.link, self.hardware.describe()
         if self.origin == "predicted":
             return f"predicted: {hardware}" + (f", over {link}" if link and self.hardware.world_size > 1 else "")
-        return f"{self.origin}{f' on an emulated link ({link})' if link else ''}: {hardware}"
+        return f"{self.how_timed}: {hardware}"
 
     def ready_order(self) -> list[int]:
         """The parameters in the order in which their gradients arrive."""

@@ -76,7 +76,7 @@ def test_a_step_has_one_number_through_changes_and_opens_by_it(lab, opened):
     assert [entry.step for entry in board.stream.history][: step + 1] == list(range(step + 1))
     page.click(board, open=[step, None])
     eventually(lambda: f"step {step}:" in drawn(board)[0] and f"Holding step {step}" in page.status(board))
-    assert f"step {step}," in page.content(board)["drawn"]
+    assert f"step {step}, measured on an emulated link" in page.content(board)["drawn"]
 
     def dot_ms():
         dots = [own for own in (page.received(board, "trends") or {"data": []})["data"] if own.get("yaxis") == "y2"]

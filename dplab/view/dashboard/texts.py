@@ -99,9 +99,9 @@ def readout(settings: Settings, facts: RunMetadata | None) -> str:
 
 
 def drawn(panel: Panel, remark: str) -> str:
-    origin = panel.run.facts.origin
-    what = "a prediction" if origin == "predicted" else f"step {panel.step}, {origin}"
-    return f"Drawn: {what}. {escape(remark)}"
+    facts = panel.run.facts
+    what = "a prediction" if facts.origin == "predicted" else f"step {panel.step}, {facts.how_timed}"
+    return escape(f"Drawn: {what}. {remark}")
 
 
 def loss_and_memory(panel: Panel) -> str:
