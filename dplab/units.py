@@ -1,4 +1,4 @@
-"""Sizes and times as people read them."""
+"""Sizes, times and dtypes as people read them."""
 
 import math
 
@@ -27,3 +27,7 @@ def format_ms(ms: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

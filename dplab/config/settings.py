@@ -8,7 +8,7 @@ from dplab import checks
 from dplab.config.strategies import ALIASES, DDP_OPTIONS, STRATEGIES, StrategySpec
 from dplab.costs.link import Link
 from dplab.costs.presets import as_link
-from dplab.units import format_number
+from dplab.units import dtype_name, format_number
 
 DEFAULT_CAPS_MB = (1, 25)
 POWERSGD_START = 2  # torch's hook sends whole gradients in at least this many steps
@@ -216,7 +216,7 @@ def _caps(name: str, value: object) -> tuple[float, ...]:
 
 
 def _half_precision(name: str, value: object) -> str:
-    return _HALVES[checks.one_of(name, str(value).removeprefix("torch."), _HALVES)]
+    return _HALVES[checks.one_of(name, dtype_name(value), _HALVES)]
 
 
 def _compiler(name: str, value: object) -> str | None:

@@ -13,6 +13,7 @@ from dplab.timeline.metadata import Parameter
 from dplab.timeline.observations import ModelDescription
 from dplab.tracing.torch_private import ignored_by_ddp
 from dplab.training.blocks import find_blocks
+from dplab.units import dtype_name
 
 
 def seed_everything(seed: int) -> None:
@@ -44,19 +45,21 @@ def describe(module: nn.Module, name: str | None, blocks: tuple[str, ...] | None
     block = {id(p): number for number, own in enumerate(find_blocks(module, blocks)) for p in own.parameters()}
     parameters = tuple(
         Parameter(
-            own, tuple(p.shape), _dtype(p), p.nbytes, tuple(names[id(p)][1:]), id(p) in sparse, block.get(id(p), -1)
+            own,
+            tuple(p.shape),
+            dtype_name(p.dtype),
+            p.nbytes,
+            tuple(names[id(p)][1:]),
+            id(p) in sparse,
+            block.get(id(p), -1),
         )
         for own, p in trainable(module).items()
     )
     signature = {
-        own: f"{_dtype(tensor)}{list(tensor.shape)}{'' if tensor.requires_grad else ', not trained'}"
+        own: f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{'' if tensor.requires_grad else ', not trained'}"
         for own, tensor in (*module.named_parameters(), *module.named_buffers())
     }
     frozen = sum(p.nbytes for p in module.parameters() if not p.requires_grad)
     # Hugging Face's from_pretrained hands a model over like that.
     notes = () if module.training else ("The model is in eval mode, so without dropout; .train() changes that.",)
     return ModelDescription(name or type(module).__name__, parameters, signature, notes, frozen)
-
-
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

@@ -17,6 +17,7 @@ from dplab.tracing.clocks import Timestamp
 from dplab.tracing.collectives import calls
 from dplab.tracing.collectives.timers import Collective, CollectiveTimer, GlooTimer, NcclTimer
 from dplab.tracing.patches import Call, Launch
+from dplab.units import dtype_name
 
 if TYPE_CHECKING:
     from dplab.tracing.tracer import OpenStep, StepTracer
@@ -142,11 +143,8 @@ class CollectiveTracer:
             tracer.cannot_see(f"Collectives over {route.backend} on {device.type} are not timed.")
             return None
         purpose = calls.purpose_of(call, tensors, tracer.phase in ("backward", "sync"), self._bucketed)
-        collective = Collective(kind, None, sum(map(torch_private.nbytes_of, tensors)), len(step.phases) - 1)
-        if carried := self._thread.bucket:
-            collective.bucket, collective.full = carried.number, None if self._thread.bucket_started else carried.full
-            self._thread.bucket_started, purpose = True, calls.Purpose("gradients")
-        elif purpose.is_bucket:
+        collective = self._new_collective(kind, tensors, sum(map(torch_private.nbytes_of, tensors)), purpose.name)
+        if purpose.is_bucket and not self._thread.bucket:
             collective.bucket, collective.full = self.bucket_is_full(tensors[0], kind)
             collective.ready = collective.full
         one_queue = self._one_connection and route.backend == "nccl" and not self.link
@@ -155,10 +153,18 @@ class CollectiveTracer:
             return None
         collective.ready = timer.now(device) if collective.ready is None else collective.ready
         collective.group, collective.peer = route.group, calls.peer_of(call, route.group)
-        collective.dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
-        collective.purpose, collective.blocks_host, collective.at_once = purpose.name, blocks_host, timer.at_once
+        collective.blocks_host, collective.at_once = blocks_host, timer.at_once
         tracer.progress.launch()
         return _Launched(step, collective, timer, tensors, time.perf_counter(), synchronous)
+
+    def _new_collective(self, kind: str, tensors: list[Tensor], nbytes: int, purpose: str) -> Collective:
+        """It belongs to the bucket that this thread is reducing in several steps, if there is one."""
+        thread, collective = self._thread, Collective(kind, None, nbytes, len(self._tracer.step.phases) - 1)
+        collective.dtype, collective.purpose = dtype_name(tensors[0].dtype) if tensors else "", purpose
+        if carried := thread.bucket:
+            collective.bucket, collective.full = carried.number, None if thread.bucket_started else carried.full
+            collective.purpose, thread.bucket_started = "gradients", True
+        return collective
 
     def _launched(self, call: Call, launched: _Launched, work: Any) -> Any:
         """Returns a Work to take the real one's place, if any."""
@@ -248,13 +254,11 @@ class CollectiveTracer:
 
     def hop(self, kind: str, tensors: list[Tensor], backend: str, exchange: Launch) -> None:
         """One round of a ring or tree, in which all ranks send and receive at once, timed as one collective."""
-        carried, timer, step = self._thread.bucket, self.timers[backend], self._tracer.step
-        assert carried
-        collective = Collective(kind, self._clock.mark(), tensors[0].nbytes if tensors else 0, len(step.phases) - 1)
-        collective.bucket, collective.full = carried.number, None if self._thread.bucket_started else carried.full
-        collective.purpose, self._thread.bucket_started = "gradients", True
-        collective.dtype = str(tensors[0].dtype).removeprefix("torch.") if tensors else ""
-        step.collectives.append(collective)
+        assert self._thread.bucket
+        timer = self.timers[backend]
+        collective = self._new_collective(kind, tensors, tensors[0].nbytes if tensors else 0, "gradients")
+        collective.ready = self._clock.mark()
+        self._tracer.step.collectives.append(collective)
         self._tracer.progress.launch()
         self._thread.inside = True
         exchange()
