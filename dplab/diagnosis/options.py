@@ -1,7 +1,9 @@
 """How each framework spells the settings that fixes name. The first of each is plain PyTorch's."""
 
+from dplab.search.hooks import compression_hook
 from dplab.timeline.metadata import Observed
 
+BF16_HOOK = compression_hook("bf16")
 _ARGUMENTS = " to TrainingArguments"
 _HANDLER = "pass kwargs_handlers=[DistributedDataParallelKwargs({})] to Accelerator"
 _STRATEGY = "pass strategy=DDPStrategy({}) to the Trainer"
@@ -44,9 +46,9 @@ SPELLINGS = {
         "DeepSpeed": "raise gradient_accumulation_steps",
     },
     "bf16_gradients": {
-        "": "register bf16_compress_hook",
+        "": f"call model.register_comm_hook(None, {BF16_HOOK})",
         "Trainer": "set trainer.accelerator.ddp_handler.comm_hook to DDPCommunicationHookType.BF16",
-        "Lightning": _STRATEGY.format("ddp_comm_hook=bf16_compress_hook"),
+        "Lightning": _STRATEGY.format(f"ddp_comm_hook={BF16_HOOK}"),
         "Accelerate": _HANDLER.format("comm_hook=DDPCommunicationHookType.BF16"),
         "DeepSpeed": 'set "communication_data_type": "bf16"',
         "FSDP": "set reduce_dtype=torch.bfloat16 in the mixed-precision policy",

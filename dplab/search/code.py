@@ -5,6 +5,7 @@ import textwrap
 from torch import nn
 
 from dplab.config.settings import Settings
+from dplab.search.hooks import POWERSGD_HELPER, compression_hook
 from dplab.training.blocks import find_blocks
 from dplab.units import FULL_DTYPES
 
@@ -90,7 +91,14 @@ def _replicate(source: _Source, settings: Settings) -> None:
             f"from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import {half}_compress_hook"
         )
         source.body += ["# Under its own name, DDP refuses the bf16 hook without NCCL."] * (half == "bf16")
-        source.body.append(f"model.register_comm_hook(None, lambda state, bucket: {half}_compress_hook(state, bucket))")
+        source.body.append(f"model.register_comm_hook(None, {compression_hook(half)})")
+    if settings.powersgd_rank:
+        source.imports.insert(0, "from concurrent.futures import ThreadPoolExecutor\n")
+        source.imports.append(
+            "from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook"
+        )
+        source.helpers.append(POWERSGD_HELPER)
+        source.body.append(f"register_powersgd(model, rank={settings.powersgd_rank})")
     if settings.spec.stage == 1:
         source.remarks.append(
             "Make the optimizer with torch.distributed.optim.ZeroRedundancyOptimizer(model.parameters(), its_class, "

@@ -149,6 +149,9 @@ def _advice(predictor: Predictor, default: Settings) -> str:
         f"No cap will help with {tensor.title}: its gradient ({format_bytes(facts.sent_bytes(tensor))}) comes last "
         f"and cannot be split, so about {format_ms(exposed_ms)} a step stay exposed. What would: "
     )
-    if not default.gradient_dtype:
-        text += f"sending it in half precision (gradient_dtype='bf16': about {format_ms(exposed_ms / 2)}), "
+    saved_ms = predictor.step_ms(default) - predictor.step_ms(default.changed(gradient_dtype="bf16"))
+    if saved_ms > _EQUAL * predictor.step_ms(default):
+        text += (
+            f"sending gradients in half precision (gradient_dtype='bf16': predicted to save {format_ms(saved_ms)}), "
+        )
     return text + "fewer all-reduces for each sample (accumulate=), freezing it, or a faster link."

@@ -1,11 +1,15 @@
+import json
 import os
 import pickle
+import tracemalloc
 
 import pandas as pd
 import pytest
+from support.timelines import cluster
 
 import dplab
 from dplab.io import runfile
+from dplab.timeline import tables
 
 
 @pytest.fixture
@@ -82,3 +86,14 @@ def test_a_recording_of_format_1_opens_whole_and_saves_as_the_present_format(req
     assert set(run.spans.query("kind == 'all_reduce'")["group"]) == {(0, 1)}
     run.save(tmp_path / "run")
     pd.testing.assert_frame_equal(dplab.load(tmp_path / "run").spans, run.spans)
+
+
+def test_a_long_run_is_exported_in_bounded_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_SPANS_IN_PIECE", 300)
+    run = cluster(2, 1000, lambda rank, step: 0)
+    tracemalloc.start()
+    run.to_trace(path := tmp_path / "trace.json")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 2
+    assert sum(own["ph"] == "X" for own in json.loads(path.read_text())["traceEvents"]) == 2 * 1000 * 4

@@ -74,6 +74,7 @@ def test_fixed_settings_and_a_model_that_fits_nowhere():
     "settings",
     [
         {"gradient_as_bucket_view": True, "gradient_dtype": "bf16", "activation_checkpointing": "full"},
+        {"powersgd_rank": 1, "bucket_cap_mb": 0},
         {"strategy": "hsdp", "shard_size": 2, "param_dtype": "bf16", "activation_checkpointing": "selective"},
     ],
     ids=str,
@@ -87,13 +88,13 @@ def test_its_code_trains_to_the_labs_weights(lab, settings):
         torch.manual_seed(0)
         model = names["wrap"](module := workload.model())
         optimizer = workload.optimizer(model.parameters())
-        for step in range(3):
+        for step in range(4):
             workload.loss(model, workload.data(rank, step)).backward()
             optimizer.step()
             optimizer.zero_grad()
         return {name: getattr(own, "full_tensor", own.clone)() for name, own in module.state_dict().items()}
 
-    lab.run(workload, steps=1, warmup=2, **settings)
+    lab.run(workload, steps=2, warmup=2, **settings)
     torch.testing.assert_close(lab.state_dict(), lab.call(train)[0])
     assert "dplab" not in code
 

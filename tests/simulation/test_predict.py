@@ -214,6 +214,13 @@ def test_the_tuner_finds_a_large_gain_and_names_a_tail(lab):
     assert "No cap will help with embed.weight" in tail.advice
 
 
+def test_a_latency_bound_link_gains_nothing_from_bf16_and_is_not_in_the_floor(lab):
+    link = dplab.Link(gbps=100, latency_us=15_000)
+    tuning = lab.tune(models.tied(2000, 16), link=link, rounds=4, candidates=[], find_unused_parameters=True)
+    assert tuning.floor_ms < 20 < 60 < tuning.arms[0].measured_ms  # two all-reduces of 30 ms
+    assert "embed.weight" in tuning.advice and "bf16" not in tuning.advice
+
+
 def test_noise_alone_is_seldom_called_a_gain():
     noise = random.Random(0)
 

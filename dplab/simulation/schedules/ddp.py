@@ -14,6 +14,8 @@ class Ddp(Bucketed):
         casts = bool(settings.gradient_dtype)  # each costs about as much as a copy
         self.views = settings.gradient_as_bucket_view
         self.copies_in, self.copies_out = 1 + casts, (1 + casts) * (not self.views)
+        if settings.find_unused_parameters and not settings.static_graph:  # which parameters were used
+            self.after_buckets = [Collective("all_reduce", 4 * len(profile.parameters), "internal", "int32")]
 
     def staged_bytes(self, all_reduce: Collective) -> int:
         return all_reduce.nbytes * bool(self.settings.gradient_dtype)

@@ -1,6 +1,7 @@
 """The strategies that keep a whole replica on each rank, and all-reduce its gradients."""
 
 import itertools
+from collections.abc import Sequence
 
 from dplab.config.settings import Settings
 from dplab.costs import buckets
@@ -61,6 +62,7 @@ class Bucketed(Replicated):
     views = True
     copies_in, copies_out = 1.0, 0.0
     lasting = True  # buckets outlive a step
+    after_buckets: Sequence[Collective] = ()  # that backward also waits for
 
     def hold(self, rank: Scheduler) -> None:
         super().hold(rank)
@@ -91,6 +93,7 @@ class Bucketed(Replicated):
             ends.append(rank.launch(all_reduce, alone=alone))
         if done < len(backward):
             rank.run(backward, done, len(backward), owner)
+        ends[-1] = max([ends[-1], *(rank.launch(own, alone=True) for own in self.after_buckets)])
         rank.phase("")
         for all_reduce, nbytes, end in zip(self.all_reduces, self.sizes, ends, strict=True):
             rank.wait(end)
