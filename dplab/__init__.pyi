@@ -16,6 +16,7 @@ from .simulation.zero import zero_memory as zero_memory
 from .timeline.comparison import Comparison as Comparison
 from .timeline.timeline import Timeline as Timeline
 from .timeline.training import Training as Training
+from .training.embeddings.split import split_embeddings as split_embeddings
 from .view.charts.gantt import gantt as gantt
 from .view.charts.memory import memory_chart as memory_chart
 from .view.charts.memory import zero_chart as zero_chart

@@ -152,15 +152,24 @@ def run(
 
 @app.command(context_settings=_OPEN_ENDED)
 def tune(
-    context: typer.Context, workload: Target, world_size: Ranks = None, device: Device = None, as_json: AsJson = False
+    context: typer.Context,
+    workload: Target,
+    allow: Annotated[
+        list[str] | None, typer.Option(help="What may change the result, such as gradient_dtype,accumulate; or all.")
+    ] = None,
+    budget_s: Annotated[float | None, typer.Option(help="Give the best so far after this many seconds.")] = None,
+    world_size: Ranks = None,
+    device: Device = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Find the best buckets for DistributedDataParallel. Settings of Lab.run may follow."""
+    """Find the fastest settings that give the same weights, and print their code. Settings of Lab.run may follow."""
     with _plain_errors(), contextlib.redirect_stdout(sys.stderr):
         chosen, settings = _workload(workload), _settings(context.args)
         with dplab.Lab(world_size, device) as workers:
-            tuning = workers.tune(chosen, **settings)
+            tuning = workers.tune(chosen, allow=",".join(allow) if allow else (), budget_s=budget_s, **settings)
     answer = {"kwargs": tuning.kwargs, "gain": tuning.gain._asdict(), "source": tuning.timeline.source}
-    typer.echo(_json(answer) if as_json else tuning)
+    more = {"settings": tuning.settings, "options": [own._asdict() for own in tuning.offers], "code": tuning.code()}
+    typer.echo(_json(answer | more) if as_json else f"{tuning}\n\n{tuning.code()}")
 
 
 @app.command(context_settings=_OPEN_ENDED)

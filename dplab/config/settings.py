@@ -34,6 +34,7 @@ class Parallelism:
     blocks: tuple[str, ...] | None = None
     shard_size: int | None = None
     sync_batch_norm: bool = False
+    split_embeddings: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class Precision:
     gradient_dtype: str | None = None
     powersgd_rank: int | None = None
     compile: str | None = None
+    fused_optimizer: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +129,8 @@ class Settings(Batching, Precision, Parallelism, Measurement):
                 "DDP's all-reduce of unused parameters would race with PowerSGD's; "
                 "leave out powersgd_rank, or find_unused_parameters and static_graph."
             )
+        if self.powersgd_rank and self.split_embeddings:
+            raise ValueError("The all-reduce of split_embeddings' rows would race with PowerSGD's; leave one out.")
         if self.sync_batch_norm and (self.powersgd_rank or self.all_reduce != "backend"):
             raise ValueError(
                 "sync_batch_norm's collectives would race with those of PowerSGD, the ring or the tree; leave one out."
@@ -209,9 +213,12 @@ class Settings(Batching, Precision, Parallelism, Measurement):
 
     def ddp_kwargs(self) -> dict[str, Any]:
         """The arguments of DistributedDataParallel that differ from its defaults."""
-        values = {
-            name: getattr(self, name) for name in sorted(DDP_OPTIONS) if getattr(self, name) != getattr(Settings, name)
-        }
+        return {name: value for name, value in sorted(self.training_kwargs().items()) if name in DDP_OPTIONS}
+
+    def training_kwargs(self) -> dict[str, Any]:
+        """The settings that differ from their defaults, apart from how a run is measured."""
+        names = [own.name for own in fields(self) if not hasattr(Measurement, own.name)]
+        values = {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Settings, name)}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     def describe(self, strategy: str = "") -> str:
@@ -238,6 +245,8 @@ class Settings(Batching, Precision, Parallelism, Measurement):
             f"{self.all_reduce} all-reduce": self.all_reduce != "backend",
             "synchronised BatchNorm": self.sync_batch_norm,
             "clipped": self.max_grad_norm,
+            "split embeddings": self.split_embeddings,
+            "fused optimizer": self.fused_optimizer,
             "bucket views": self.gradient_as_bucket_view,
             "find unused": self.find_unused_parameters,
             "static graph": self.static_graph,

@@ -37,7 +37,7 @@ def deepspeed_bucket(elements: int) -> int:
 
 _NO_SYNC = frozenset({"no_sync"})
 _DTYPES = frozenset({"param_dtype", "reduce_dtype"})
-_DDP = StrategySpec("ddp.TorchDDP", ".ddp.Ddp", DDP_OPTIONS | _NO_SYNC, bucket_order="ddp")
+_DDP = StrategySpec("ddp.TorchDDP", ".ddp.Ddp", DDP_OPTIONS | _NO_SYNC | {"split_embeddings"}, bucket_order="ddp")
 _FSDP = StrategySpec("fsdp.Fsdp", ".fsdp.Fsdp", _NO_SYNC | _DTYPES, stage=3, sharder="fsdp")
 _IN_GROUPS = _FSDP._replace(own_settings=_FSDP.own_settings | {"shard_size"})
 

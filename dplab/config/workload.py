@@ -1,5 +1,6 @@
 """What is trained."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ class Workload:
     """A model, its data and its loss, defined in a cell and sent to every rank.
 
     model:      a function that returns an nn.Module, or an instance, which is copied.
-    data:       a Dataset, sharded by DistributedSampler, or a function (rank, index) -> batch.
+    data:       a Dataset or DataLoader, which is shared out among the ranks, or a function (rank, index) -> batch.
     loss:       (model, batch) -> scalar tensor. `model` is the wrapped model.
     optimizer:  parameters -> Optimizer. The default is AdamW at its own defaults.
     batch_size: per rank and micro-batch. For a data function it only counts the samples.
@@ -45,27 +46,36 @@ class Workload:
             _need_function("metrics", self.metrics, 'metrics=lambda model, batch: {"accuracy": ...}')
         if self.test_data is not None and not (_is_dataset(self.test_data) and len(self.test_data)):
             raise TypeError(f"test_data is a {type(self.test_data).__name__}; pass a Dataset with at least one sample.")
-        if self.has_dataset:
-            if len(self.data) == 0:
+        if _is_a(self.data, "DataLoader"):
+            if self.batch_size is not None or self.collate_fn is not None:
+                raise ValueError("A DataLoader has its own batch_size and collate_fn; leave them out of the Workload.")
+        elif self.has_dataset:
+            if _is_dataset(self.data) and len(self.data) == 0:
                 raise ValueError("data is an empty Dataset; pass one with at least one sample.")
         elif not callable(self.data):
             raise TypeError(
-                f"data is a {type(self.data).__name__}, which cannot be sharded by index; pass a Dataset with "
-                "a length (of a DataLoader, its .dataset), or a function (rank, index) -> batch."
+                f"data is a {type(self.data).__name__}, which cannot be sharded; pass a Dataset, a DataLoader, "
+                "or a function (rank, index) -> batch."
             )
         elif self.collate_fn is not None:
             raise ValueError("collate_fn applies to a Dataset only; let the data function return whole batches.")
 
     @property
     def has_dataset(self) -> bool:
-        return _is_dataset(self.data)
+        return _is_dataset(self.data) or _is_a(self.data, "DataLoader") or _is_a(self.data, "IterableDataset")
 
     def __repr__(self) -> str:
         return f"Workload({self.name or 'unnamed'})"
 
 
+def _is_a(data: object, name: str) -> bool:
+    """Of torch.utils.data, which need not have been imported."""
+    return isinstance(data, getattr(sys.modules.get("torch.utils.data"), name, ()))
+
+
 def _is_dataset(data: object) -> bool:
-    return hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")
+    indexed = hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")
+    return indexed and not _is_a(data, "IterableDataset")
 
 
 def _need_function(name: str, value: object, example: str) -> None:

@@ -32,7 +32,7 @@ def layout(parameters: Sequence[Parameter], ready_order: Sequence[int], settings
         return tuple(cut(parameters, range(len(parameters))[::-1], limits(settings)))
     if settings.rebuilds_buckets or settings.spec.bucket_order == "arrival":
         return tuple(cut(parameters, ready_order, limits(settings)))
-    return tuple(sorted(cut(parameters, range(len(parameters)), limits(settings)), reverse=True))
+    return tuple(sorted(cut(parameters, sorted(ready_order), limits(settings)), reverse=True))
 
 
 class BucketAssigner(Generic[Member]):

@@ -10,7 +10,7 @@ from torch import Tensor
 from dplab.recording.models import Model
 from dplab.timeline.memory import Memory
 from dplab.timeline.observations import HeldMemory
-from dplab.tracing import torch_private
+from dplab.tracing import graphs, torch_private
 from dplab.training.memory_tracker import Storages, moments
 
 
@@ -25,17 +25,12 @@ def _saved_names(node_type: type) -> list[str]:
 
 def _saved_for_backward(loss: Tensor) -> Iterator[Tensor]:
     """As they are packed: unpacking would make activation checkpointing recompute them."""
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(nodes)
-    while nodes:
-        node = nodes.pop()
+    for node in graphs.nodes([loss]):
         for name in _saved_names(node.__class__):
             saved = getattr(node, name)
             for own in saved if isinstance(saved, tuple) else [saved]:
                 if type(data := own.data) is Tensor and data.layout is torch.strided and not data.is_nested:
                     yield data
-        nodes += (new := {own for own, _ in node.next_functions if own and own not in seen})
-        seen |= new
 
 
 class MemoryCount:

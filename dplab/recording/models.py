@@ -14,6 +14,7 @@ from dplab.recording.placement import Placement, Wrapper, placement_of, wrapper_
 from dplab.timeline.observations import BucketLayout
 from dplab.tracing import torch_private
 from dplab.tracing.sites import stack
+from dplab.training.embeddings.split import is_split, row_bucket
 from dplab.training.model import describe, trainable
 
 _MOST_MODELS = 16  # that are described
@@ -50,7 +51,7 @@ class Model:
         self._reduced = [weakref.ref(own) for own in trainable(self.inner).values()]
         self.title, self.settings = str(self.wrapper), Settings(strategy="naive")
         if self.wrapper is Wrapper.DDP:
-            self.settings = Settings(**torch_private.options_of(outer))
+            self.settings = Settings(**torch_private.options_of(outer), split_embeddings=is_split(outer))
         elif self.wrapper is Wrapper.DEEPSPEED and (stage := int(outer.zero_optimization_stage())):
             self.title, self.settings = f"DeepSpeed ZeRO-{stage}", Settings(strategy=f"deepspeed-{stage}")
         elif self.wrapper in (Wrapper.FSDP1, Wrapper.FSDP2):
@@ -65,7 +66,9 @@ class Model:
         if self.buckets is None and not self.outer:
             self.buckets = ()
         elif self.buckets is None and torch_private.has_final_buckets(self.outer):
-            self.buckets = BucketLayout.of(torch_private.bucket_members(self.outer), self.parameters).members
+            self.buckets = BucketLayout.of(
+                [*torch_private.bucket_members(self.outer), *row_bucket(self.outer)], self.parameters
+            ).members
 
     def replicated(self) -> dict[str, Tensor]:
         """The weights that are trained now, if all ranks should hold the same."""

@@ -196,6 +196,8 @@ class Recorder:
         if main and alone and self._is_sampled() and self._step < _GRADIENTS_SAMPLED_UNTIL:
             self._marking_gradients = True
             self._gradient_hooks.enter_context(self._tracer.marking_gradients(main.parameters))
+            if self._step < GRADIENT_SAMPLING:
+                self._tracer.note_lookups(main.parameters, main.description.parameters)
 
     def _is_sampled(self) -> bool:
         """Whether this step also looks at each parameter."""

@@ -71,6 +71,10 @@ class Weights(NamedTuple):
     rank: int
 
 
+class Inspect(NamedTuple):
+    """Answered with an Inspection."""
+
+
 class Call(NamedTuple):
     """Run the user's function; answered with its pickled result."""
 

@@ -15,6 +15,8 @@ from dplab.timeline.remarks import tail_tensor
 from dplab.units import MIB
 
 SMALLEST_CAP_MB = 0.1
+_CAPS_TRIED = 48
+_NEGLIGIBLE = 0.002
 _MOST_CUTS = 256
 _MOST_BUCKETS = 32
 
@@ -25,10 +27,23 @@ def cap_range(whole_mb: float, settings: Settings) -> tuple[float, float]:
     return smallest, max(whole_mb, smallest) * 1.06
 
 
-def uniform_caps(predictor: Predictor, count: int = 40) -> list[float]:
+def uniform_caps(predictor: Predictor, settings: Settings) -> list[float]:
     """Round sizes, evenly spread on a logarithmic scale."""
-    caps = np.geomspace(*cap_range(predictor.facts.trained_bytes / MIB, predictor.facts.settings), count)
+    caps = np.geomspace(*cap_range(predictor.facts.trained_bytes / MIB, settings), _CAPS_TRIED)
     return sorted({float(f"{cap:.2g}") for cap in caps})
+
+
+def step_ms_by_cap(predictor: Predictor, settings: Settings) -> dict[float, float]:
+    return {cap: predictor.step_ms(settings.changed(bucket_cap_mb=cap)) for cap in uniform_caps(predictor, settings)}
+
+
+def with_best_cap(predictor: Predictor, settings: Settings) -> Settings:
+    """Of those that are as good, torch's default, or else the largest: each bucket has a launch to pay for."""
+    by_cap = {None: predictor.step_ms(settings.changed(bucket_cap_mb=None))} | dict(
+        reversed(step_ms_by_cap(predictor, settings).items())
+    )
+    good_ms = min(by_cap.values()) * (1 + _NEGLIGIBLE)
+    return settings.changed(bucket_cap_mb=next(cap for cap, ms in by_cap.items() if ms <= good_ms))
 
 
 def best_cuts(
@@ -58,7 +73,7 @@ def best_cuts(
 
 def plans(predictor: Predictor, settings: Settings) -> list[tuple[float, ...]]:
     """Values for bucket_cap_mb_list, one for each number of buckets."""
-    facts, profile, network = predictor.facts, predictor.profile, predictor.network(settings)
+    facts, profile, network = predictor.facts, predictor.profile.under(settings), predictor.network(settings)
     # Several dtypes share one list but not one position in it, and without a rebuild it is read backwards.
     if len({parameter.dtype for parameter in facts.parameters}) > 1 or not settings.rebuilds_buckets:
         return []
@@ -87,11 +102,11 @@ def _possible_ends(nbytes: Floats) -> np.ndarray:
 
 
 def layout_of(predictor: Predictor, settings: Settings) -> buckets.Layout:
-    return buckets.layout(predictor.facts.parameters, predictor.profile.ready_order, settings)
+    return buckets.layout(predictor.facts.parameters, predictor.profile.under(settings).ready_order, settings)
 
 
 def unavoidable_tail(predictor: Predictor) -> tuple[Parameter, float] | None:
     """The tensor that dominates the last gradients, if one does, and the ms that no cap can hide of it."""
-    facts, network = predictor.facts, predictor.basis.network
+    facts, network = predictor.facts, predictor.network(predictor.facts.settings)
     tensor = tail_tensor(facts) if facts.knows_each_gradient else None
     return (tensor, float(network.times_ms("all_reduce", facts.sent_bytes(tensor)))) if tensor else None

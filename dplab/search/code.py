@@ -2,13 +2,12 @@
 
 import textwrap
 
-from torch import nn
-
 from dplab.config.settings import Settings
 from dplab.search.hooks import POWERSGD_HELPER, compression_hook
-from dplab.training.blocks import find_blocks
+from dplab.timeline.observations import Structure
 from dplab.units import FULL_DTYPES
 
+_DEVICE = "next(model.parameters()).device.type"
 _SELECTIVE = '''
 def keep_every_other_product():
     """And attention's result; the rest is computed again in backward."""
@@ -32,15 +31,25 @@ class _Source:
         self.remarks: list[str] = []
 
 
-def wrapping_code(settings: Settings, module: nn.Module) -> str:
+def wrapping_code(settings: Settings, structure: Structure) -> str:
     if not (settings.spec.bucket_order == "ddp" or settings.spec.sharder == "fsdp"):
         raise ValueError(f"There is no code for {settings.strategy}, which is not torch's own; see docs/strategies.md.")
     source = _Source()
     if settings.activation_checkpointing or settings.spec.sharder:
-        source.body.append(f"blocks = {_blocks(module, settings)}")
+        source.body.append(f"blocks = {structure.blocks}")
     if settings.activation_checkpointing:
-        _checkpoint(source, settings, module)
+        _checkpoint(source, settings, structure)
+    if settings.autocast:
+        device = '"cuda" if torch.cuda.is_available() else "cpu"' if settings.spec.sharder else _DEVICE
+        source.body.append(
+            f"model.forward = torch.autocast({device}, torch.{FULL_DTYPES[settings.autocast]})(model.forward)"
+        )
+        source.remarks += ["fp16 needs a torch.GradScaler."] * (settings.autocast == "fp16")
     (_shard if settings.spec.sharder else _replicate)(source, settings)
+    if settings.fused_optimizer:
+        source.remarks.append("Pass fused=True to the optimizer.")
+    if settings.max_grad_norm:
+        source.remarks.append(f"Clip the gradients' norm to {settings.max_grad_norm:g}.")
     if settings.batch_size:
         source.remarks.append(f"Give each rank micro-batches of {settings.batch_size:,}.")
     if settings.accumulate > 1:
@@ -49,25 +58,24 @@ def wrapping_code(settings: Settings, module: nn.Module) -> str:
         source.remarks.append(f"Accumulate {settings.accumulate:,} in a step{under}.")
     remarks = "\n".join(f"# {line}" for line in textwrap.wrap(" ".join(source.remarks), 110))
     wrap = "def wrap(model):\n" + textwrap.indent("\n".join([*source.body, "return model"]), "    ")
-    return "\n\n\n".join(["\n".join(source.imports), *source.helpers, f"{remarks}\n{wrap}".lstrip()]) + "\n"
+    return (
+        "\n\n\n".join(
+            [
+                "\n".join(sorted(source.imports, key=lambda line: "dplab" in line)),
+                *source.helpers,
+                f"{remarks}\n{wrap}".lstrip(),
+            ]
+        )
+        + "\n"
+    )
 
 
-def _blocks(module: nn.Module, settings: Settings) -> str:
-    """By their class where that says the same, and else by their paths."""
-    blocks = find_blocks(module, settings.blocks)
-    names = sorted({type(block).__name__ for block in blocks})
-    if [own for own in module.modules() if type(own).__name__ in names] == blocks:
-        return f"[module for module in model.modules() if type(module).__name__ in {names!r}]"
-    paths = [path for path, own in module.named_modules() if own in blocks]
-    return f"[model.get_submodule(path) for path in {paths!r}]"
-
-
-def _checkpoint(source: _Source, settings: Settings, module: nn.Module) -> None:
+def _checkpoint(source: _Source, settings: Settings, structure: Structure) -> None:
     selective = settings.activation_checkpointing == "selective"
     names = "CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts" if selective else "checkpoint"
     source.imports = ["from functools import partial\n", *source.imports, f"from torch.utils.checkpoint import {names}"]
     source.helpers += [_SELECTIVE.strip()] * selective
-    if hasattr(getattr(module, "config", None), "use_cache"):
+    if structure.has_cache:
         source.body += ["for module in model.modules():", '    if hasattr(module, "config"):']
         source.body.append("        module.config.use_cache = False")
     options = ", context_fn=keep_every_other_product" * selective
@@ -80,10 +88,11 @@ def _checkpoint(source: _Source, settings: Settings, module: nn.Module) -> None:
 def _replicate(source: _Source, settings: Settings) -> None:
     source.imports.append("from torch.nn.parallel import DistributedDataParallel")
     source.remarks.append("Move the model to its GPU first.")
-    if settings.autocast:
-        cast = f"torch.autocast(next(model.parameters()).device.type, torch.{FULL_DTYPES[settings.autocast]})"
-        source.body.append(f"model.forward = {cast}(model.forward)")
-        source.remarks += ["fp16 needs a torch.GradScaler."] * (settings.autocast == "fp16")
+    if settings.compile:
+        source.body.append(f"model = torch.compile(model, backend={settings.compile!r})")
+    if settings.split_embeddings:
+        source.imports.append("\nimport dplab")
+        source.body.append("dplab.split_embeddings(model)")
     options = "".join(f", {name}={value!r}" for name, value in settings.ddp_kwargs().items())
     source.body.append(f"model = DistributedDataParallel(model{options})")
     if half := settings.gradient_dtype:

@@ -12,6 +12,7 @@ from dplab.search.code import wrapping_code
 from dplab.search.planner import Candidate, Planner
 from dplab.simulation.simulator import LARGEST_WORLD
 from dplab.timeline.timeline import Timeline
+from dplab.training.blocks import structure_of
 from dplab.units import format_bytes, format_columns, format_ms, format_number, plural
 
 if TYPE_CHECKING:
@@ -61,9 +62,8 @@ class Plan:
 
     def code(self) -> str:
         """Source that defines `wrap(model)` for the fastest that fits. It needs no dplab."""
-        return wrapping_code(
-            self.planner.settings_of(self.settings, self.link), self.planner.predictor.basis.profiler.module
-        )
+        settings = self.planner.settings_of(self.settings, self.link)
+        return wrapping_code(settings, structure_of(self.planner.predictor.basis.profiler.module, settings.blocks))
 
     @property
     def title(self) -> str:

@@ -1,22 +1,26 @@
-"""Searching bucket sizes in the simulator, and confirming the few best by real runs."""
+"""Tuning a step. The simulator prunes, short duels choose one change at a time, and fresh rounds confirm the result."""
 
 from __future__ import annotations
 
+import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from statistics import median
-from typing import TYPE_CHECKING
+from statistics import fmean, median
+from typing import TYPE_CHECKING, NamedTuple
 
 from dplab.config.settings import Settings
+from dplab.config.strategies import DDP_OPTIONS
 from dplab.errors import Abandoned
-from dplab.search import bucket_search
-from dplab.search.tuning import WORTH_MORE_ROUNDS, Arm, Tuning
+from dplab.search import options
+from dplab.search.forecast import EQUAL, Forecast
+from dplab.search.options import Job, Option
+from dplab.search.trials import Failed, Trials
+from dplab.search.tuning import WORTH_MORE_ROUNDS, Arm, Offer, Tuning
 from dplab.simulation.measured import why_no_profile
-from dplab.simulation.simulator import Predictor
 from dplab.timeline.metadata import Parameter
-from dplab.timeline.significance import Gain, paired_gain
+from dplab.timeline.significance import FEWEST_ROUNDS, Gain, paired_gain
 from dplab.timeline.timeline import Timeline
-from dplab.units import format_bytes, format_ms
 
 if TYPE_CHECKING:
     from dplab.runtime.controller.supervisor import WorkerLease
@@ -25,133 +29,289 @@ if TYPE_CHECKING:
 ROUNDS = 6
 _MORE_ROUNDS = 3  # times as many, if a gain shows and is not yet certain
 _PROFILED_STEPS = 8
-_TRACED_IN_VISIT = 2
-_VISIT_MS = 500.0
-_EQUAL = 0.01  # a smaller gain is a tie, however certain
-_WORTH_A_PLAN = 0.002
+_DUELS = 3
+_CLEAR = 0.12  # a gain or loss that needs no second duel
+_WORTH_CONSENT = 0.02
+_SEARCH_SHARE = 0.55  # of the budget; the rest is for confirming
+_CALIBRATES_FROM_S = 60.0
 
-Progress = Callable[[int, int], None]  # runs done, runs in all
+Progress = Callable[[str, int], None]  # what it is doing, and the runs done
+
+
+class Task(NamedTuple):
+    base: Settings
+    given: frozenset[str] = frozenset()  # the settings that the user has named
+    allowed: frozenset[str] = frozenset()
+    rounds: int = ROUNDS
+    budget_s: float | None = None
+    candidates: Sequence[Settings] | None = None  # in place of the search
 
 
 def why_not(settings: Settings, world_size: int, parameters: Iterable[Parameter] = ()) -> str:
     """The reason that these cannot be tuned, if any."""
     if settings.strategy != "ddp":
-        return f"tune finds arguments for DistributedDataParallel; use 'ddp', not strategy={settings.strategy!r}."
+        return f"tune starts from DistributedDataParallel; use 'ddp', not strategy={settings.strategy!r}."
     if world_size == 1:
         return "One rank does not communicate; tune on a Lab of two or more, or use dplab.predict."
     return why_no_profile(settings, parameters)
 
 
-def tune(
-    lease: WorkerLease,
-    workload: PickledObject | str,
-    base: Settings,
-    progress: Progress,
-    rounds: int = ROUNDS,
-    candidates: Sequence[Settings] | None = None,
-) -> Tuning:
-    default = base.changed(bucket_cap_mb=None)
-    if reason := why_not(base, lease.supervisor.hardware.world_size):
+def tune(lease: WorkerLease, workload: PickledObject | str, task: Task, progress: Progress) -> Tuning:
+    if reason := why_not(task.base, lease.supervisor.hardware.world_size):
         raise ValueError(reason)
-    if not lease.supervisor.calibration and not base.link:
-        lease.calibrate()
-    lease.build(workload, default)
-    predictor = Predictor(profiled := _measure(lease, default.changed(steps=_PROFILED_STEPS)))
-    if candidates is None:
-        candidates = _shortlist(predictor, default, lease.supervisor.pool.takes_cap_lists)
-    contenders = [default, *candidates]
+    tuner = _Tuner(lease, workload, task, progress)
+    try:
+        with tuner.trials.bounded():
+            tuner.run()
+    except KeyboardInterrupt:
+        if not tuner.has_profile:
+            raise
+        lease.wind_down()
+        return tuner.answer("It was interrupted")
+    except Abandoned:
+        if tuner.trials.budget_used < 1:
+            raise
+        if not tuner.has_profile:
+            raise ValueError(f"budget_s={task.budget_s:g} ran out before the first steps; allow more time.") from None
+        return tuner.answer("Its budget ran out")
+    return tuner.answer("Its budget cut the search short" * tuner.was_cut_short)
 
-    steps = min(max(round(_VISIT_MS / profiled.medians["step_ms"]), 3), 50)
-    # Tracing costs more with more buckets, so the verdict goes by untraced steps wherever there can be any.
-    traced, untraced = (steps, 0) if base.needs_tracing or base.trace_every else (_TRACED_IN_VISIT, steps)
-    runs: list[list[Timeline]] = [[] for _ in contenders]
-    shuffler = random.Random(base.seed)
-    for planned in (rounds, _MORE_ROUNDS * rounds):
-        while len(runs[0]) < planned:
-            for index in shuffler.sample(range(len(contenders)), len(contenders)):
-                runs[index].append(
-                    _measure(lease, contenders[index].changed(steps=traced, warmup=base.settling_steps), untraced)
-                )
-                progress(sum(map(len, runs)), planned * len(contenders))
-        times = [[run.medians["step_ms"] for run in own] for own in runs]
-        # Two looks at the data are two chances of a false gain, so each counts as a comparison.
-        gains = [Gain(0, 0, 0), *(paired_gain(times[0], own, 2 * len(candidates)) for own in times[1:])]
-        winners = [index for index, gain in enumerate(gains) if gain.low > 0 and gain.share > _EQUAL]
-        if winners or max(gain.share for gain in gains) < WORTH_MORE_ROUNDS:
+
+class _Tuner:
+    forecast: Forecast
+    job: Job
+
+    def __init__(self, lease: WorkerLease, workload: PickledObject | str, task: Task, progress: Progress) -> None:
+        self.task, self.default = task, task.base.changed(bucket_cap_mb=None)
+        self.trials = Trials(lease, workload, self.default, task.budget_s, self._count_run)
+        self._held = options.held_names(task.given, task.allowed)
+        self._progress, self._doing, self._runs = progress, "profiling", 0
+        self.has_profile = self.was_cut_short = False
+        self._leader = self._exact = self.default  # the best so far, and the best that needs no consent
+        self._finalists: list[Settings] = []
+        self._screened: defaultdict[Settings, list[Timeline]] = defaultdict(list)
+        self._rounds: list[dict[int, Timeline]] = []  # by arm
+        self._differences = {self.default: 0.0}  # of the weights
+        self._rejected: dict[str, str] = {}
+        self._offers: dict[str, Offer] = {}
+
+    def _count_run(self) -> None:
+        self._runs += 1
+        self._progress(self._doing, self._runs)
+
+    def run(self) -> None:
+        self._profile()
+        if self.task.candidates is not None:
+            self._finalists = list(self.task.candidates)
+            return self._confirm()
+        self._search()
+        self._confirm()
+        # Compiling takes minutes, so it is not tried unasked.
+        for option in options.BY_CONSENT:
+            if option.name not in self.task.allowed and (option.simulated or option.name != "compile"):
+                self._try(option, self._exact, adopt=False)
+        return None
+
+    def _profile(self) -> None:
+        trials, lease = self.trials, self.trials.lease
+        if (
+            not (lease.supervisor.calibration or self.default.link)
+            and (self.task.budget_s or math.inf) >= _CALIBRATES_FROM_S
+        ):
+            lease.calibrate()
+        trials.build(self.default)
+        before = lease.inspect()
+        run = trials.run(self.default.changed(steps=_PROFILED_STEPS), 0)
+        buffers = {own.buffers for own in (*before, *lease.inspect())}
+        self.forecast = Forecast(run, lease.supervisor.pool.takes_cap_lists)
+        trials.step_ms, trials.batch_size = run.medians["step_ms"], self.forecast.first.profile.samples
+        self.job = Job(run.facts, before[0], len(buffers) == 1 and None not in buffers, trials.batch_size)
+        self._screened[self.default].append(run)
+        self.has_profile = True
+
+    # The search
+
+    def _search(self) -> None:
+        free = {
+            name: own for name, own in options.ddp_arguments(self.default, self.job).items() if name not in self._held
+        }
+        start = self.forecast.with_best_buckets(self.default.changed(**free))
+        self._doing = "buckets"
+        # These can hardly lose, so the rounds alone judge them.
+        if start != self.default and self._is_viable(start):
+            self._leader = self._exact = start
+        for stage in (options.DDP_ONLY, options.EXACT):
+            for option in stage:
+                self._exact = self._leader = self._try(option, self._leader)
+            self._finalists.append(self._leader)
+        for option in options.BY_CONSENT:
+            if option.name in self.task.allowed:
+                self._leader = self._try(option, self._leader)
+
+    def _is_viable(self, settings: Settings) -> bool:
+        try:
+            check = self.trials.check_weights(settings)
+        except Failed as failure:
+            self._rejected[settings.describe()] = str(failure)
+            return False
+        if check.differ:
+            self._rejected[settings.describe()] = "Its weights are not the default's."
+        else:
+            self._differences[settings] = check.largest
+        return not check.differ
+
+    def _try(self, option: Option, leader: Settings, *, adopt: bool = True) -> Settings:
+        """The better of `leader` and that change to it."""
+        self._doing, least = option.name, _WORTH_CONSENT if option.changes else EQUAL
+        variants = list(options.applied(leader, option.variants(leader, self.job), self._held))
+        if option.simulated and variants and (predicted := self._predicted(leader, variants)):
+            variants, gain = [predicted[0]], predicted[1]
+            self._offer(option, variants[0], gain, "predicted")
+            if gain < least or not adopt:
+                return leader
+            least = 0.0  # the simulator vouches for it
+        if variants and adopt and self.trials.budget_used > _SEARCH_SHARE:
+            self.was_cut_short = True
+            return leader
+        for variant in variants:
+            try:
+                gain = self._duel(leader, variant)
+            except Failed as failure:
+                self._rejected[variant.describe()] = str(failure)
+                self._offer(option, variant, math.nan, "failed")
+                continue
+            self._offer(option, variant, gain, "measured")
+            if adopt and gain > least and (option.changes or self._is_viable(variant)):
+                self.forecast.learn(self._screened[variant][-1])
+                return variant
             break
+        return leader
 
-    # The first profile may have met a disturbance; the default's middle round has not.
-    typical = [sorted(own, key=lambda run: run.medians["step_ms"])[(len(own) - 1) // 2] for own in runs]
-    predictor = Predictor(typical[0])
-    arms = tuple(
-        Arm(settings, len(run.facts.buckets), predictor.step_ms(settings), median(ms), gain)
-        for settings, run, ms, gain in zip(contenders, typical, times, gains, strict=True)
-    )
-    best = max(winners, key=lambda index: gains[index].share, default=0)
-    good_caps = _good_caps(_by_cap(predictor, default))
-    return Tuning(arms, arms[best], predictor.floor_ms(), good_caps, _advice(predictor, default), typical[best])
+    def _predicted(self, leader: Settings, variants: list[Settings]) -> tuple[Settings, float] | None:
+        """The first that is about as good as the best, and its gain."""
 
+        def cost(own: Settings) -> float:
+            return self.forecast.step_ms(own) / self.trials.work(own)
 
-def _by_cap(predictor: Predictor, default: Settings) -> dict[float, float]:
-    return {
-        cap: predictor.step_ms(default.changed(bucket_cap_mb=cap)) for cap in bucket_search.uniform_caps(predictor, 64)
-    }
+        costs = {own: cost(own) for own in map(self.forecast.with_best_buckets, variants)}
+        if math.isnan(sum(costs.values()) + cost(leader)):
+            return None
+        chosen = next(own for own, ms in costs.items() if ms <= min(costs.values()) * (1 + _WORTH_CONSENT))
+        return chosen, 1 - costs[chosen] / cost(leader)
 
+    def _offer(self, option: Option, settings: Settings, gain: float, how: str) -> None:
+        if option.changes:
+            self._offers[option.name] = Offer(option.name, getattr(settings, option.name), gain, how, option.changes)
 
-def _measure(lease: WorkerLease, settings: Settings, untraced_steps: int | None = None) -> Timeline:
-    collector = lease.collector(settings)
-    lease.train(collector, untraced_steps=untraced_steps)
-    run = collector.timeline()
-    if not run or len(run.step_numbers) < settings.steps or 0 < len(run.untraced_ms) < (untraced_steps or 0):
-        raise Abandoned
-    return run
+    def _duel(self, leader: Settings, challenger: Settings) -> float:
+        """The challenger's gain. The order turns round, so that a drift of the machine favours neither."""
+        logs: list[float] = []
+        while len(logs) < _DUELS and not (logs and abs(fmean(logs)) > _CLEAR / math.sqrt(len(logs))):
+            for own in (challenger, leader)[:: -1 if len(logs) % 2 else 1]:
+                self._screened[own].append(self.trials.visit(own))
+            logs.append(math.log(self._cost(self._screened[challenger][-1]) / self._cost(self._screened[leader][-1])))
+        return 1 - math.exp(fmean(logs))
 
+    def _cost(self, run: Timeline) -> float:
+        """The ms for as many samples as the default's step has."""
+        return run.medians["step_ms"] / self.trials.work(run.settings)
 
-def _shortlist(predictor: Predictor, default: Settings, lists: bool) -> list[Settings]:
-    """The best uniform cap, and the best plan or else the best cap of another size."""
-    by_cap = _by_cap(predictor, default)
-    ranked = sorted(by_cap, key=lambda cap: by_cap[cap])
-    uniform = default.changed(bucket_cap_mb=ranked[0])
-    plans = (
-        [default.changed(bucket_cap_mb_list=caps) for caps in bucket_search.plans(predictor, default)]
-        if lists and not default.compile
-        else []
-    )
-    by_plan = {plan: predictor.step_ms(plan) for plan in plans}
-    good_enough = min(by_plan.values(), default=0.0) * (1 + _WORTH_A_PLAN)
-    fewest_buckets = [plan for plan, ms in by_plan.items() if ms <= good_enough][:1]
-    distant = [default.changed(bucket_cap_mb=cap) for cap in ranked if not 0.5 < cap / ranked[0] < 2]
-    chosen = {bucket_search.layout_of(predictor, default): default}
-    for settings in [uniform, *fewest_buckets, *distant]:
-        if len(chosen) < 3:
-            chosen.setdefault(bucket_search.layout_of(predictor, settings), settings)
-    return list(chosen.values())[1:]
+    # The verdict. The search has chosen by its own measurements, so they cannot also be the evidence.
 
+    @property
+    def _arms(self) -> list[Settings]:
+        if self.task.candidates is not None:
+            return [self.default, *self._finalists]
+        return list(dict.fromkeys([self.default, *self._finalists, self._exact, self._leader]))
 
-def _good_caps(by_cap: dict[float, float]) -> tuple[float, float]:
-    caps, times = list(by_cap), list(by_cap.values())
-    low = high = times.index(min(times))
-    while low > 0 and times[low - 1] <= min(times) * (1 + _EQUAL):
-        low -= 1
-    while high + 1 < len(caps) and times[high + 1] <= min(times) * (1 + _EQUAL):
-        high += 1
-    return caps[low], caps[high]
+    def _confirm(self) -> None:
+        self._doing, shuffler = "confirming", random.Random(self.default.seed)
+        for planned in (self.task.rounds, _MORE_ROUNDS * self.task.rounds):
+            while len(self._rounds) < planned:
+                arms, visits = self._arms, {}
+                for index in shuffler.sample(range(len(arms)), len(arms)):
+                    if arms[index].describe() not in self._rejected:
+                        try:
+                            visits[index] = self.trials.visit(arms[index])
+                        except Failed as failure:
+                            self._rejected[arms[index].describe()] = str(failure)
+                self._rounds.append(visits)
+            gains = [self._gain(index) for index in self._standing()]
+            if any(map(_wins, gains)) or max(gain.share for gain in gains) < WORTH_MORE_ROUNDS:
+                break
 
+    def _standing(self) -> list[int]:
+        return [
+            index
+            for index, own in enumerate(self._arms)
+            if not index or (own.describe() not in self._rejected and self._runs_of(index))
+        ]
 
-def _advice(predictor: Predictor, default: Settings) -> str:
-    if not (tail := bucket_search.unavoidable_tail(predictor)):
-        return ""
-    facts, (tensor, exposed_ms) = predictor.facts, tail
-    lost_ms = predictor.step_ms(default) - predictor.floor_ms()
-    if exposed_ms < lost_ms / 3 or exposed_ms < 2 * _EQUAL * predictor.step_ms(default):
-        return ""
-    text = (
-        f"No cap will help with {tensor.title}: its gradient ({format_bytes(facts.sent_bytes(tensor))}) comes last "
-        f"and cannot be split, so about {format_ms(exposed_ms)} a step stay exposed. What would: "
-    )
-    saved_ms = predictor.step_ms(default) - predictor.step_ms(default.changed(gradient_dtype="bf16"))
-    if saved_ms > _EQUAL * predictor.step_ms(default):
-        text += (
-            f"sending gradients in half precision (gradient_dtype='bf16': predicted to save {format_ms(saved_ms)}), "
+    @property
+    def _is_confirmed(self) -> bool:
+        return len(self._rounds) >= FEWEST_ROUNDS - 1
+
+    def _runs_of(self, index: int) -> list[Timeline]:
+        confirming = [visits[index] for visits in self._rounds if index in visits]
+        return confirming if self._is_confirmed else [*self._screened[self._arms[index]], *confirming]
+
+    def _gain(self, index: int, over: int = 0) -> Gain:
+        baseline, own = ([self._cost(run) for run in self._runs_of(each)] for each in (over, index))
+        if index == over:
+            return Gain(0, 0, 0)
+        if not self._is_confirmed:
+            return Gain(1 - median(own) / median(baseline), math.nan, math.nan)
+        # Two looks at the data are two chances of a false gain, so each counts as a comparison.
+        return paired_gain(baseline, own, 2 * (len(self._arms) - 1))
+
+    def _best(self, among: Iterable[int]) -> int:
+        winners = {index: gain.share for index in among if _wins(gain := self._gain(index))}
+        best = max(winners, key=winners.__getitem__, default=0)
+        exact = max(
+            (own for own in winners if self._arms[own] in self._differences), key=winners.__getitem__, default=0
         )
-    return text + "fewer all-reduces for each sample (accumulate=), freezing it, or a faster link."
+        # A change to the result must earn its place against the best that has none.
+        is_needless = (
+            exact and self._arms[best] not in self._differences and self._gain(best, exact).share < _WORTH_CONSENT
+        )
+        return exact if is_needless else best
+
+    def answer(self, cut_short: str) -> Tuning:
+        default, forecast, arms, typical = self.default, self.forecast, {}, {}
+        for index in (standing := self._standing()):
+            runs, settings = sorted(self._runs_of(index), key=self._cost), self._arms[index]
+            typical[index] = runs[(len(runs) - 1) // 2]
+            measured_ms, buckets = median(run.medians["step_ms"] for run in runs), len(typical[index].facts.buckets)
+            about = self._gain(index), self.trials.work(settings), self._differences.get(settings)
+            arms[index] = Arm(settings, buckets, forecast.step_ms(settings), measured_ms, *about)
+        best = self._best(standing)
+        own_arguments = {name: getattr(default, name) for name in DDP_OPTIONS}
+        ddp_only = self._best(index for index in standing if self._arms[index].changed(**own_arguments) == default)
+        unmeasured = {
+            own.name: Offer(own.name, None, math.nan, "not tried", own.changes)
+            for own in options.BY_CONSENT
+            if self.task.candidates is None
+            and any(options.applied(default, own.variants(default, self.job), self._held))
+        }
+        return Tuning(
+            arms=tuple(arms.values()),
+            best=arms[best],
+            ddp_only=arms[ddp_only],
+            floor_ms=forecast.first.floor_ms(),
+            good_caps_mb=forecast.good_caps_mb(default),
+            advice="" if arms[best].settings.split_embeddings else forecast.advice(default),
+            timeline=typical[best],
+            offers=tuple((unmeasured | self._offers).values()),
+            allowed=self.task.allowed,
+            rejected=self._rejected,
+            cut_short=cut_short,
+            with_one_cap=forecast.with_best_cap(arms[best].settings)
+            if arms[best].settings.bucket_cap_mb_list
+            else None,
+            inspection=self.job.inspection,
+        )
+
+
+def _wins(gain: Gain) -> bool:
+    """With no interval yet, only a clear gain does."""
+    return gain.share > _CLEAR if math.isnan(gain.low) else gain.low > 0 and gain.share > EQUAL

@@ -22,6 +22,9 @@ def assumptions(basis: Basis, settings: Settings, rank: Scheduler, drawn: int) -
         yield f"As in the run, transfers take {network.slower:.2g} times what the link's figures say."
     if device == "cpu" and settings.half != own.half:
         yield "On a CPU, every precision is taken to compute equally fast."
+    if settings.split_embeddings:
+        rows = "as one micro-batch suggests" if basis.step_ms else "evenly spread, which is the worst case"
+        yield f"Under split_embeddings, a tied head's gradient is taken to come first, and the rows to be {rows}."
     if basis.step_ms is not None:
         yield from _of_a_run(basis, settings)
     if drawn < network.world_size:

@@ -100,6 +100,7 @@ class Basis:
             data_ms=own.data_ms * factor,
             samples=round(own.samples * factor),
             tokens=round(own.tokens * factor),
+            lookups_scale=factor,
         )
 
     def _from_shapes(self, settings: Settings) -> Profile:
@@ -113,5 +114,7 @@ class Basis:
             own.forward_ms / counted.forward_ms, backward_ms / counted.backward_ms, own.update.ms / counted.update.ms
         )
         same = {name: getattr(own, name) for name in ("copy_ms_per_byte", "between_ms", "buffer_bytes")}
+        if self.step_ms is not None and own.lookups:  # a run has seen the real indices
+            same |= {"lookups": own.lookups, "lookups_scale": new.samples / max(counted.samples, 1)}
         data_ms, ms_at_peak = own.data_ms * new.samples / max(counted.samples, 1), new.ms_at_peak * bool(own.ms_at_peak)
         return self._with_measured_peak(replace(scaled, data_ms=data_ms, ms_at_peak=ms_at_peak, **same), counted)

@@ -15,6 +15,7 @@ from dplab.timeline.tables import (
     DTYPES,
     KIND,
     PURPOSES,
+    ROW_MASK,
     SPAN_ROW,
     STEP_ROW,
     Group,
@@ -52,7 +53,8 @@ def _spans(rank: Scheduler, names: dict[str, int]) -> Table:
     ]
     sent = []
     for (kind, nbytes, purpose, dtype, bucket, ranks), ready, start, end in rank.sent:
-        name = f"bucket {bucket}" if bucket >= 0 else purpose if kind in ("broadcast", "scatter") else kind
+        name = purpose if kind in ("broadcast", "scatter") else ROW_MASK if purpose == "row_mask" else kind
+        name = f"bucket {bucket}" if bucket >= 0 else name
         code, group = names.setdefault(name, len(names)), groups[ranks] if ranks else 0
         about = nbytes, bucket, -1, group, DTYPES.index(dtype) if dtype in DTYPES else 0, PURPOSES.index(purpose), -1, 0
         sent += [(0, 0, KIND["queued"], code, ready, start, *about), (0, 0, KIND[kind], code, start, end, *about)]

@@ -21,6 +21,7 @@ from dplab.units import format_ms, format_number
 
 UNCERTAINTY = 0.25  # nine in ten of the published steps in docs/benchmarks.md lie within it
 _DOUBLINGS = 20.0
+_UNMODELLED = ("compile", "powersgd_rank", "sync_batch_norm", "fused_optimizer")
 
 
 def estimate(
@@ -57,7 +58,7 @@ def estimated_basis(
     step_ms = None if step_ms is None else checks.amount("step_ms", step_ms, "ms")
     tflops = None if tflops is None else checks.amount("tflops", tflops, "TFLOP/s")
     named, settings = gpu and as_gpu(gpu), Settings(steps=1).changed(**given or {})
-    if unmodelled := [name for name in ("compile", "powersgd_rank", "sync_batch_norm") if getattr(settings, name)]:
+    if unmodelled := [name for name in _UNMODELLED if getattr(settings, name)]:
         raise ValueError(
             f"The effect of {unmodelled[0]} cannot be estimated; leave it out, or measure it with lab.run."
         )

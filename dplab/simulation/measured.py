@@ -65,9 +65,11 @@ def basis_of(run: Timeline) -> Basis:
         backward=backward,
         update=Update(optimizer_ms, facts.moments, temporaries * (not one_at_a_time), temporaries * one_at_a_time),
         copy_ms_per_byte=copy_ms_per_byte,
-        **{name: int(np.median(tables.steps[name])) // settings.accumulate for name in ("samples", "tokens")},
+        samples=int(np.median(tables.steps["samples"])) // settings.accumulate,
+        tokens=int(np.median(tables.steps["tokens"])) // settings.accumulate,
         data_ms=float(data_ms),
         between_ms=float(np.median(times["step_ms"] - covered.reshape(-1, ranks))),
+        lookups=facts.lookups,
         paid_copies=is_ddp * (1 + bool(settings.gradient_dtype)),
         buffer_bytes=broadcasts["nbytes"][: len(broadcasts) // settings.grad_syncs_per_step].tolist(),
     )
@@ -137,24 +139,22 @@ def _from_buckets(
     replayed = link_fit.replay(work_ms, nbytes, network)
     copy_out_ms = float(np.median(times["copy_out_ms"].mean(1))) / facts.settings.grad_syncs_per_step
     own_bytes = np.array([sum(facts.parameters[i].nbytes for i in bucket) for bucket in facts.buckets], np.float64)
+    own_bytes[-1] = nbytes[-1] if facts.split_tables else own_bytes[-1]
     ms_per_byte = link_fit.bisect(
         lambda rate: replayed.copied_out_ms(own_bytes, rate) - replayed.end[-1] > copy_out_ms,
         0.0,
         copy_out_ms / max(own_bytes[-1], 1.0),
     )
     tail_error_ms = 0.0 if network.idle else tail_ms - replayed.tail_ms
-    return (
-        network,
-        facts.gradient_times(work_ms),
-        ms_per_byte / (1 + bool(facts.settings.gradient_dtype)),
-        tail_error_ms,
-    )
+    ready_ms = facts.gradient_times(work_ms)
+    ready_ms[list(facts.split_tables)] = work_ms[-1]  # a profile is of the model as it is unsplit
+    return network, ready_ms, ms_per_byte / (1 + bool(facts.settings.gradient_dtype)), tail_error_ms
 
 
 def _shares(facts: RunMetadata) -> Floats:
     """For each parameter, how much of backward has passed when its gradient is ready."""
     if facts.gradient_shares:
-        return np.array(facts.gradient_shares)
+        return np.array(facts.shares_if_unsplit())
     sizes = np.array([math.prod(own.shape) for own in facts.parameters], np.float64)
     blocks = np.array([own.block for own in facts.parameters])
     for block, elements in _elements(facts.frozen).items():  # backward passes through those too
@@ -256,7 +256,9 @@ def _steady(run: Timeline) -> Tables:
         and not (settings.shard_size or settings.spec.hybrid)
     ):
         raise ValueError("This run's buckets go to only some of the ranks, which cannot be predicted; measure it.")
-    of_strategy = np.isin(spans["purpose"], [PURPOSES.index(own) for own in ("weights", "gradients")[: 2 - is_ddp]])
+    of_strategy = np.isin(
+        spans["purpose"], [PURPOSES.index(own) for own in ("weights", "row_mask" if is_ddp else "gradients")]
+    )
     of_strategy |= (spans["bucket"] >= 0) | tables.provisional() | is_kind(spans, "broadcast", "barrier")
     others = spans[is_kind(spans, *COLLECTIVES) & ~of_strategy]
     if len(
@@ -276,7 +278,9 @@ def _steady(run: Timeline) -> Tables:
     regular = tables.steps["traced"][::ranks] & (per_step(is_kind(spans, "backward")) == settings.accumulate)
     if is_ddp:
         regular &= per_step(is_kind(spans, "queued")) == len(facts.buckets) * settings.grad_syncs_per_step
-        regular &= per_step(queued, spans["nbytes"][queued]) == sum(facts.bucket_bytes()) * settings.grad_syncs_per_step
+        whole = facts.bucket_bytes()[: len(facts.buckets) - bool(facts.split_tables)]  # the number of rows varies
+        queued &= spans["bucket"] < len(whole)
+        regular &= per_step(queued, spans["nbytes"][queued]) == sum(whole) * settings.grad_syncs_per_step
     if not regular.any():
         raise ValueError("No step of this run sends plain buckets, as under a hook of its own; measure without it.")
     unpaused = regular & ~np.isin(numbers, np.array(run.step_numbers)[run.paused])

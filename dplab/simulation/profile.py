@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dplab.config.settings import Settings
+from dplab.timeline.lookups import Lookups
 from dplab.timeline.metadata import Parameter
 from dplab.timeline.metrics import Floats
 
@@ -109,6 +111,26 @@ class Profile:
     paid_copies: int = 0  # of each gradient, that backward's times already include
     buffer_bytes: Sequence[int] = ()  # that DDP broadcasts, by dtype
     other_bytes: float = 0.0  # held all along: buffers, the batch, and what a measured peak has besides
+    lookups: Sequence[Lookups] = ()
+    lookups_scale: float = 1.0  # this micro-batch, over the one in which they were counted
+    split: bool = False  # gradients arrive as under split_embeddings
+
+    def under(self, settings: Settings) -> "Profile":
+        return self._split if settings.split_embeddings else self
+
+    @cached_property
+    def _split(self) -> "Profile":
+        return replace(self, split=True)
+
+    def row_bytes(self, batches: float, untied_batches: float) -> int:
+        """Of the rows that are looked up in so many micro-batches."""
+        total = 0
+        for own in self.lookups:
+            table = self.parameters[own.parameter]
+            rows, tied = table.shape[0], table.table == "tied"
+            distinct = own.distinct_in((batches if tied else untied_batches) * self.lookups_scale, rows)
+            total += table.nbytes // rows * (rows if own.dense and not tied else round(distinct))
+        return total
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:
@@ -117,12 +139,18 @@ class Profile:
 
     @cached_property
     def ready_order(self) -> list[int]:
-        return [index for index in self.backward.gradients if index >= 0]
+        order = [index for index in self.backward.gradients if index >= 0]
+        if not self.split:
+            return order
+        return [index for table in ("tied", "") for index in order if self.parameters[index].table == table]
 
     @cached_property
     def ready_at(self) -> list[int]:
         """For each parameter, how many segments of backward have run when its gradient is ready."""
         ends = {index: end for end, index in enumerate(self.backward.gradients, 1)}
+        if self.split:  # the head is the first layer of backward
+            first = min(end for index, end in ends.items() if index >= 0)
+            ends |= {index: first for index, own in enumerate(self.parameters) if own.table == "tied"}
         return [ends[index] for index in range(len(self.parameters))]
 
     @cached_property

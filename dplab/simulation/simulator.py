@@ -21,7 +21,8 @@ from dplab.timeline.metrics import Floats
 from dplab.timeline.timeline import Timeline
 
 MODELLED = ("strategy", "bucket_cap_mb", "bucket_cap_mb_list", "link", "accumulate", "no_sync", "gradient_dtype",
-            "gradient_as_bucket_view", "shard_size", "reduce_dtype", "batch_size", "forward_sync_buffers")  # fmt: skip
+            "gradient_as_bucket_view", "shard_size", "reduce_dtype", "batch_size", "forward_sync_buffers",
+            "split_embeddings")  # fmt: skip
 LARGEST_WORLD = 2**16
 RANKS_DRAWN = 8
 _NO_LEAD = 0.002  # of a micro-batch
@@ -66,6 +67,11 @@ class Predictor:
         if facts.settings.compile and not own.compile:
             raise ValueError(
                 f"This run was compiled, and {own.strategy} would not be; predict from a run that was not."
+            )
+        if settings.split_embeddings and not self.profile.lookups:
+            raise ValueError(
+                "This run shows no lookups in an embedding that could be split. A compiled run, a trace and a sharded "
+                "run never do; measure with lab.run(workload, split_embeddings=True)."
             )
         for name in changes.keys() - {*MODELLED, *Compute._fields}:
             if getattr(settings, name) != getattr(own, name):
@@ -214,6 +220,8 @@ class Predictor:
             observed=replace(facts.observed, wrapper="", events=(), before_ms=0.0),
             parameters=tuple(profile.parameters),
             buckets=outcome.schedule.buckets,
+            row_bytes=outcome.schedule.row_bytes,
+            lookups=tuple(profile.lookups) if profile.lookups_scale == 1 else (),
             gradient_shares=tuple((profile.ready_ms / max(profile.backward_ms, 1e-9)).tolist()),
             moments=round(profile.update.state),
             ms_at_peak=profile.ms_at_peak * settings.accumulate,

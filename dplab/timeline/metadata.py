@@ -1,6 +1,7 @@
 """What a Timeline knows besides its spans."""
 
 import math
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from dplab.config.settings import Settings
 from dplab.costs.link import Link
+from dplab.timeline.lookups import Lookups
 from dplab.timeline.memory import Memory, MemoryOverTime
 from dplab.units import ITEM_BYTES, plural
 
@@ -22,6 +24,7 @@ class Parameter(msgspec.Struct, frozen=True, array_like=True):
     aliases: tuple[str, ...] = ()
     sparse: bool = False
     block: int = -1  # the one that FSDP gathers it with; -1 is the root
+    table: Literal["", "tied", "untied"] = ""  # if it is an embedding that can be split
 
     def padded_bytes(self, shards: int, dtype: str | None = None) -> int:
         """FSDP cuts along the first dimension, padded to a multiple of the ranks. `dtype` is one to cast it to."""
@@ -89,6 +92,9 @@ class ModelMetadata(msgspec.Struct, frozen=True, kw_only=True):
     gradient_shares: tuple[float, ...] = ()
     knows_each_gradient: bool = True  # a trace may give only the buckets' sizes
     has_unused_parameters: bool = False
+    lookups: tuple[Lookups, ...] = ()  # of each table, if they were seen
+    # Under split_embeddings the last bucket holds rows of the tables, a tied one's second part. Its typical size:
+    row_bytes: int | None = None
     memory: tuple[Memory, ...] = ()  # by rank
     moments: int = 2  # tensors that the optimizer keeps for each weight
 
@@ -100,6 +106,7 @@ class ModelMetadata(msgspec.Struct, frozen=True, kw_only=True):
         """Each gradient's ms since backward began. Sampled steps give their places, and every step its buckets'."""
         shares = np.array(self.gradient_shares)
         full = np.maximum.accumulate([max(map(self.gradient_shares.__getitem__, bucket)) for bucket in self.buckets])
+        full[-1] = full[-1] if self.row_bytes is None else 1.0
         distinct = np.append(np.diff(full) > 0, True)
         return np.interp(shares, np.append(0.0, full[distinct]), np.append(0.0, bucket_ready_ms[distinct]))
 
@@ -148,12 +155,32 @@ class RunMetadata(ModelMetadata, frozen=True, kw_only=True):
 
     def ready_order(self) -> list[int]:
         """The parameters in the order in which their gradients arrive."""
-        order = [index for bucket in self.buckets for index in bucket]
+        order = list(dict.fromkeys(index for bucket in self.buckets[::-1] for index in bucket[::-1]))[::-1]
         exact = self.settings.rebuilds_buckets and len({parameter.dtype for parameter in self.parameters}) == 1
-        return order if exact or not self.gradient_shares else sorted(order, key=self.gradient_shares.__getitem__)
+        shares = self.shares_if_unsplit()
+        return order if exact or not shares else sorted(order, key=shares.__getitem__)
+
+    @property
+    def split_tables(self) -> tuple[int, ...]:
+        return self.buckets[-1] if self.row_bytes is not None and self.buckets else ()
+
+    def shares_if_unsplit(self) -> list[float]:
+        tables = set(self.split_tables)
+        return [1.0 if index in tables else share for index, share in enumerate(self.gradient_shares)]
 
     def sent_bytes(self, parameter: Parameter) -> int:
         return parameter.sent_bytes(self.settings, self.hardware.world_size)
 
+    def members(self, first: int, last: int) -> list[Parameter]:
+        """What those buckets carry. Split tables' rows are one tensor."""
+        whole = len(self.buckets) - bool(self.split_tables)
+        found = [self.parameters[index] for bucket in self.buckets[first : min(last + 1, whole)] for index in bucket]
+        if self.split_tables and last >= whole:
+            tables, nbytes = [self.parameters[index] for index in self.split_tables], self.row_bytes or 0
+            shape = (nbytes * math.prod(tables[0].shape) // tables[0].nbytes,)
+            found.append(Parameter(f"rows of {', '.join(own.name for own in tables)}", shape, tables[0].dtype, nbytes))
+        return found
+
     def bucket_bytes(self) -> list[int]:
-        return [sum(self.sent_bytes(self.parameters[index]) for index in bucket) for bucket in self.buckets]
+        sizes = [sum(self.sent_bytes(self.parameters[index]) for index in bucket) for bucket in self.buckets]
+        return [*sizes[:-1], self.row_bytes or 0] if self.split_tables else sizes

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dplab.config.settings import Settings
 from dplab.timeline.memory import Memory
 from dplab.timeline.metadata import Hardware, Parameter, RunMetadata
@@ -48,3 +51,22 @@ class UntracedSteps(NamedTuple):
 
 class BlindSpots(NamedTuple):
     reasons: tuple[str, ...]
+
+
+class Structure(NamedTuple):
+    """What code for a model needs to know of it."""
+
+    blocks: str  # an expression that lists them
+    has_cache: bool  # of keys and values, as Hugging Face's models do
+
+
+class Inspection(NamedTuple):
+    """What the tuner asks a rank."""
+
+    optimizer: str
+    can_fuse: bool
+    can_resize_batches: bool
+    half: str  # the 16-bit type that the device is fast in
+    buffers: int | None  # their checksum, if there are any
+    weights: NDArray[np.float64]  # a sample of each tensor
+    structure: Structure

@@ -24,6 +24,8 @@ def remarks(facts: RunMetadata, step: Tables) -> list[str]:
 
 def tail_tensor(facts: RunMetadata) -> Parameter | None:
     """The tensor that makes up most of the last gradients, if no smaller cap could start it much sooner."""
+    if facts.split_tables:
+        return None
     # What follows the tensor, such as a layer's bias, does not make it any less the tail.
     last = [facts.parameters[index] for index in facts.ready_order()[-3:]]
     largest = max(last, key=lambda parameter: parameter.nbytes)
@@ -38,13 +40,15 @@ def _tail(facts: RunMetadata, step: Tables, tensor: Parameter | None) -> str | N
     if facts.hardware.world_size == 1 or not len(spans):
         return None
     took_ms = float(np.mean(spans["end_ms"] - transfer_starts(spans)))
-    nbytes = sum(facts.sent_bytes(facts.parameters[index]) for index in facts.buckets[-1])
+    nbytes = facts.bucket_bytes()[-1]
     inside = tensor and facts.parameters.index(tensor) in facts.buckets[-1]
     tensor = tensor if tensor and inside and 2 * facts.sent_bytes(tensor) > nbytes else None
     if not tensor and took_ms < _NOTICEABLE_SHARE_OF_STEP * np.mean(step.steps["end_ms"] - step.steps["start_ms"]):
         return None
     text = f"Bucket {number} ({format_bytes(nbytes)}) is the tail: it starts after backward, so its "
     text += f"{format_ms(took_ms)} of transfer are fully exposed."
+    if facts.split_tables:
+        text += " It holds only the embeddings' rows that were looked up."
     if tensor:
         text += f" {tensor.title} is {facts.sent_bytes(tensor) / nbytes:.0%} of it, and no cap can split a tensor."
     return text

@@ -23,7 +23,7 @@ class Gain(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        return f"{self.share:+.1%} ({self.low:+.1%} to {self.high:+.1%})"
+        return f"{self.share:+.1%}" + f" ({self.low:+.1%} to {self.high:+.1%})" * (not math.isnan(self.low))
 
 
 class Noise(NamedTuple):

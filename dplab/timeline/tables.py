@@ -31,9 +31,10 @@ KINDS = (*COMPUTE, "blocked", "queued", *COLLECTIVES, *PAUSES)
 KIND = {kind: code for code, kind in enumerate(KINDS)}
 
 # These too are stored by position. The first stands for unknown.
-PURPOSES = ("", "gradients", "weights", "buffers", "internal", "own", "batch_norm", "pause")
+PURPOSES = ("", "gradients", "weights", "buffers", "internal", "own", "batch_norm", "pause", "row_mask")
 DTYPES = ("", "float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8", "int8", "int16", "bool",
           "complex64", "complex128", "float8_e4m3fn", "float8_e5m2")  # fmt: skip
+ROW_MASK = "rows looked up"  # the name of the all-reduce by which split_embeddings agrees on them
 _PURPOSE, _DTYPE = ({name: code for code, name in enumerate(names)} for names in (PURPOSES, DTYPES))
 
 # What happened within a phase. Their `value` is in ms, but for the counts of `alloc_retry` and `bad_loss`.

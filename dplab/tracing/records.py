@@ -11,7 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from dplab.timeline.tables import ALL_RANKS, PAUSES, Event, Group, RankStep, Span
+from dplab.timeline.lookups import Lookups
+from dplab.timeline.tables import ALL_RANKS, PAUSES, ROW_MASK, Event, Group, RankStep, Span
 
 
 class Phase(NamedTuple):
@@ -67,6 +68,7 @@ class StepRecord(NamedTuple):
     has_loss: bool = False
     on_gpu: bool = False
     events: Sequence[HostEvent] = ()
+    lookups: Sequence[Lookups] = ()
 
     @property
     def seconds(self) -> float:
@@ -78,6 +80,7 @@ _NAMES = {
     ("broadcast", "internal"): "bucket rebuild",
     ("broadcast", "weights"): "weights",
     ("scatter", "weights"): "weights",
+    ("all_reduce", "row_mask"): ROW_MASK,
 }
 # The kind and name of a phase's span, where they are not the phase's own name.
 _PHASE_SPANS = {
@@ -200,7 +203,7 @@ def _events(record: StepRecord) -> list[Event]:
 
 def phases_with_hidden_waits(record: StepRecord) -> set[str]:
     """Those of a traced step that may wait for collectives which a step that is not traced would not show."""
-    unseen = (own for own in record.collectives if not own.blocks_host and own.purpose != "internal")
+    unseen = (own for own in record.collectives if not own.blocks_host and own.purpose not in ("internal", "row_mask"))
     return {_kind_of(record.phases[own.phase]) for own in unseen} & {"data", "forward", "optimizer"}
 
 

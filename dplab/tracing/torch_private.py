@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -239,6 +239,57 @@ def inside_autograd() -> bool:
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def ignore_in_ddp(module: torch.nn.Module, names: set[str]) -> None:
+    module._ddp_params_and_buffers_to_ignore = sorted(names)  # type: ignore[assignment]
+
+
+def ddp_in_forward() -> DistributedDataParallel | None:
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def weights_of(ddp: DistributedDataParallel) -> list[torch.nn.Parameter]:
+    """Those that it does not ignore."""
+    return ddp._module_parameters
+
+
+def is_joinable(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable
+
+
+def changes_weights_in_step(ddp: DistributedDataParallel) -> bool:
+    """Before backward has returned."""
+    in_backward = any(hasattr(own, "_in_backward_optimizers") for own in ddp.module.parameters())
+    return in_backward or ddp.mixed_precision is not None or "hook_with_zero" in hook_of(ddp)
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    return is_a(module, "FSDPModule") or is_a(module, "FullyShardedDataParallel") or is_a(module, "DeepSpeedEngine")
+
+
+def tensors_in_output(output: object) -> Iterable[torch.Tensor]:
+    return torch.nn.parallel.distributed._find_tensors(output)
+
+
+def has_users_gradient_hooks(weight: torch.Tensor) -> bool:
+    hooks = [*(weight._backward_hooks or {}).values(), *(weight._post_accumulate_grad_hooks or {}).values()]
+    return any(not str(getattr(getattr(own, "func", own), "__module__", "")).startswith("dplab.") for own in hooks)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside backward. Callbacks run in order, and one may add another."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_reaches_all_leaves() -> bool:
+    return torch.autograd._is_checkpoint_valid()
+
+
+def indices_of_lookup(node: Any) -> torch.Tensor | None:
+    """Of an embedding's node. As they are packed: unpacking would make activation checkpointing recompute them."""
+    indices = node._raw_saved_indices.data if node.name() == "EmbeddingBackward0" else None
+    return indices if isinstance(indices, torch.Tensor) else None
 
 
 def nbytes_of(tensor: torch.Tensor) -> int:

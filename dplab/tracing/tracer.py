@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from dplab.tracing import fingerprints, torch_private
+from dplab.timeline.metadata import Parameter
+from dplab.tracing import fingerprints, graphs, torch_private
 from dplab.tracing.clocks import HostClock, Timestamp
 from dplab.tracing.collectives.timers import Collective
 from dplab.tracing.collectives.tracer import CollectiveTracer
@@ -41,6 +42,8 @@ class OpenStep:
     batch: Sequence[fingerprints.Sample] = ()
     weights: Sequence[fingerprints.Sample] = ()
     norms: Tensor | None = None
+    tables: Sequence[tuple[int, Tensor]] = ()  # whose lookups are still to be noted, each with its number
+    table_uses: Sequence[graphs.TableUses] = ()
 
     def __init__(self, number: int, traced: bool, phase: tuple[str, Timestamp, float]) -> None:
         """A phase has its name, its mark, and the host's time when that was taken."""
@@ -197,6 +200,12 @@ class StepTracer:
         if self.in_step:  # from a GPU it lands in pinned memory, valid once the step has ended there
             self.step.losses += (loss.item() if loss.is_cpu else loss.detach().to("cpu", non_blocking=True),)
             self.step.samples += samples
+            if self.step.tables:
+                self.step.table_uses, self.step.tables = graphs.uses_of_tables(loss, self.step.tables), ()
+
+    def note_lookups(self, parameters: Sequence[Tensor], described: Sequence[Parameter]) -> None:
+        """Of this step's next loss. It walks the graph, so once in a run is enough."""
+        self.step.tables = [(index, own) for index, own in enumerate(parameters) if described[index].table]
 
     def end_step(self) -> None:
         self.enter("report")
@@ -316,6 +325,7 @@ class StepTracer:
             clock_error_s=clock.error_s,
             norms=(torch.nan, torch.nan) if step.norms is None else tuple(step.norms.tolist()),
             batch_hash=fingerprints.checksum(step.batch),
+            lookups=[own.counted() for own in step.table_uses],
             weights_hash=fingerprints.checksum(step.weights),
         )
         if used:

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 import time
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,16 +9,14 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
 
 from dplab.config.settings import Settings
-from dplab.config.workload import DEFAULT_BATCH_SIZE, Workload
+from dplab.config.workload import Workload
 from dplab.errors import Refusal
 from dplab.tracing.fingerprints import leading_size, tensors_in
+from dplab.training.loaders import Loader
 
 _FETCHES_KEPT = 4096
-_EPOCHS_PICTURED = 3
-_SAMPLES_PICTURED = 4096
 
 
 class Batches:
@@ -28,7 +25,9 @@ class Batches:
     ) -> None:
         self._workload = workload
         self._device = device
-        self.size = settings.batch_size or workload.batch_size or DEFAULT_BATCH_SIZE
+        self.loader = Loader(workload, rank, world_size, settings) if workload.has_dataset else None
+        self.size = self.loader.size if self.loader else settings.batch_size or workload.batch_size or 0
+        self.can_resize = not self.loader or self.loader.can_resize
         self.on_host: Any = None  # the latest batch, as the workload gave it
         self.taken = 0
         self.fetch_s: deque[float] = deque(maxlen=_FETCHES_KEPT)
@@ -36,8 +35,7 @@ class Batches:
         self._given = 0  # samples in a batch of the data function
         self._fetch = lru_cache(1)(workload.data) if callable(workload.data) else workload.data
         self._repeating = False
-        self.orders: list[tuple[int, list[int]]] = []  # for the first epochs: this rank's samples
-        self._rank, self._world_size, self._settings = rank, world_size, settings
+        self._rank, self._settings = rank, settings
         self._next = self._starting_at(0)
         if not (workload.has_dataset or (settings.distributed_sampler and settings.set_epoch)):
             raise Refusal(
@@ -58,11 +56,14 @@ class Batches:
         return to_device(self.on_host, self._device), self._samples
 
     def repeat_from(self, index: int) -> None:
-        self._next, self.taken, self._repeating = self._starting_at(index), index, True
+        """A DataLoader's workers and an iterable dataset go on instead, as they would in a job."""
+        self._repeating = True
+        if not self.loader or self.loader.can_repeat:
+            self._next, self.taken = self._starting_at(index), index
 
     def _starting_at(self, index: int) -> Callable[[], tuple[Any, int]]:
-        if self._workload.has_dataset:
-            return self._epochs(self._rank, self._world_size, self._settings, index).__next__
+        if self.loader:
+            return self.loader.batches(index).__next__
         return partial(self._recut if self._settings.batch_size else self._call, self._rank, itertools.count(index))
 
     def _call(self, rank: int, indices: Iterator[int]) -> tuple[Any, int]:
@@ -89,24 +90,6 @@ class Batches:
             return torch.cat(parts)[first % given :][: self.size].clone()
 
         return map_tensors(batches[0], recut), self.size
-
-    def _epochs(self, rank: int, world_size: int, settings: Settings, skipped: int) -> Iterator[tuple[Any, int]]:
-        dataset = self._workload.data
-        # Without the sampler every rank shuffles all the data, from the same seed.
-        place = (world_size, rank) if settings.distributed_sampler else (1, 0)
-        sampler: DistributedSampler[Any] = DistributedSampler(dataset, *place, seed=settings.seed)
-        first_epoch, skipped = divmod(skipped, math.ceil(len(sampler) / self.size))
-        for epoch in itertools.count(first_epoch):
-            if settings.set_epoch:
-                sampler.set_epoch(epoch)
-            order = list(sampler)
-            if epoch < _EPOCHS_PICTURED:
-                self.orders.append((epoch, order[:_SAMPLES_PICTURED]))
-            order, skipped = order[skipped * self.size :], 0
-            for index, batch in enumerate(
-                DataLoader(dataset, self.size, sampler=order, collate_fn=self._workload.collate_fn)
-            ):
-                yield batch, min(self.size, len(order) - index * self.size)
 
 
 def map_tensors(

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from dplab import checks
 from dplab.errors import Refusal
+from dplab.timeline.observations import Structure
 
 
 def find_blocks(model: nn.Module, names: tuple[str, ...] | None = None) -> list[nn.Module]:
@@ -26,6 +27,17 @@ def find_blocks(model: nn.Module, names: tuple[str, ...] | None = None) -> list[
             raise Refusal(checks.unknown("block", name, dict.fromkeys(kind for _, kind, _ in inner)))
     paths = {path: module for path, kind, module in inner if path in names or kind in names}
     return [module for path, module in paths.items() if not any(path.startswith(f"{outer}.") for outer in paths)]
+
+
+def structure_of(model: nn.Module, names: tuple[str, ...] | None) -> Structure:
+    """Blocks go by their class where that says the same, and else by their paths."""
+    blocks = find_blocks(model, names)
+    classes = sorted({type(block).__name__ for block in blocks})
+    listing = f"[module for module in model.modules() if type(module).__name__ in {classes!r}]"
+    if [own for own in model.modules() if type(own).__name__ in classes] != blocks:
+        paths = [path for path, own in model.named_modules() if own in blocks]
+        listing = f"[model.get_submodule(path) for path in {paths!r}]"
+    return Structure(listing, hasattr(getattr(model, "config", None), "use_cache"))
 
 
 def _selective() -> Any:

@@ -30,7 +30,7 @@ def evaluate(job: Job, model: nn.Module, settings: Settings, progress: RankProgr
     loader = DataLoader(
         workload.test_data,
         batch_sampler=[list(share) or [0] for share in shares],
-        collate_fn=workload.collate_fn,
+        collate_fn=job.batches.loader.collate_fn if job.batches.loader else None,
         generator=torch.Generator(),  # or it would draw from the one that dropout uses
     )
     modes = {module: module.training for module in job.module.modules()}
@@ -73,6 +73,7 @@ class Norms(Observer):
     @staticmethod
     def available(job: Job, settings: Settings) -> bool:
         changed = settings.gradient_dtype or settings.powersgd_rank or settings.autocast == "fp16"
+        changed = changed or settings.split_embeddings
         sparse = any(parameter.sparse for parameter in job.description.parameters)
         independent = dist.get_world_size() > 1 and settings.distributed_sampler and settings.grad_syncs_per_step == 1
         return settings.spec.sees_whole_gradients and independent and not changed and not sparse

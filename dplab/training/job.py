@@ -13,7 +13,9 @@ from dplab.config.workload import Workload
 from dplab.errors import Refusal
 from dplab.training.batches import Batches
 from dplab.training.blocks import checkpointed, find_blocks
+from dplab.training.embeddings.split import is_split
 from dplab.training.model import build_module, describe, seed_everything, trainable
+from dplab.training.optimizers import fused
 from dplab.training.sync_batch_norm import synchronise_batch_norm
 
 if TYPE_CHECKING:
@@ -33,6 +35,10 @@ class Job:
         seed_everything(settings.seed)
         with place:
             self.module = build_module(workload)
+        if is_split(self.module):
+            raise Refusal(
+                "The model's embeddings are already split; leave that to the lab, with split_embeddings=True."
+            )
         if not self._shards_weights:  # else it need not fit whole, and its strategy moves it piece by piece
             self.module.to(device)
         if settings.sync_batch_norm:
@@ -42,9 +48,9 @@ class Job:
         blocks = find_blocks(self.module, settings.blocks)
         self._checkpointing.enter_context(checkpointed(self.module, blocks, settings.activation_checkpointing))
         self.find_parameters()
-        self.batches = Batches(workload, rank, world_size, settings, device)
-        if workload.has_dataset:
-            self.description = self.description._replace(dataset=(len(workload.data), self.batches.size))
+        self.settings, self.batches = settings, Batches(workload, rank, world_size, settings, device)
+        if self.batches.loader and (samples := self.batches.loader.samples_in_epoch):
+            self.description = self.description._replace(dataset=(samples, self.batches.size))
         self.steps_done = 0
         self._shards_tensors = bool(settings.spec.sharder)
         self.optimizer: torch.optim.Optimizer | None = None
@@ -52,6 +58,14 @@ class Job:
         self.strategy: Strategy | None = None
         self._replicas_agree = False
         seed_everything(settings.seed + 1 + rank)  # the same weights everywhere, but each rank's own dropout
+
+    def adopt(self, settings: Settings) -> None:
+        """Those that need no new model."""
+        if settings.batch_size != self.settings.batch_size:
+            self.batches = Batches(self.workload, dist.get_rank(), dist.get_world_size(), settings, self.device)
+        if settings.fused_optimizer != self.settings.fused_optimizer:
+            self.optimizer = None
+        self.settings = settings
 
     def find_parameters(self) -> None:
         """Again after wrapping: FSDP replaces them by shards, and a stale list would keep the whole model alive."""
@@ -64,7 +78,7 @@ class Job:
             raise Refusal(f"The optimizer factory returned a {type(optimizer).__name__}; return an Optimizer.")
         if self._shards_tensors and getattr(optimizer, "needs_whole_tensors", False):
             raise Refusal(f"{type(optimizer).__name__} needs whole tensors, which this strategy cuts up; use 'zero1'.")
-        return optimizer
+        return fused(optimizer) if self.settings.fused_optimizer else optimizer
 
     def scale_lr(self, factor: float) -> None:
         assert self.optimizer

@@ -17,6 +17,8 @@ from dplab.timeline.observations import ModelDescription
 from dplab.tracing.torch_private import ignored_by_ddp, whole_shape
 from dplab.training.batches import map_tensors
 from dplab.training.blocks import find_blocks
+from dplab.training.embeddings.split import hidden_names, is_split
+from dplab.training.embeddings.tables import embeddings_of
 from dplab.units import FULL_DTYPES, dtype_name
 
 TORCH_DTYPES: dict[str | None, torch.dtype] = {name: getattr(torch, own) for name, own in FULL_DTYPES.items()}
@@ -40,6 +42,7 @@ def build_module(workload: Workload) -> nn.Module:
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters whose gradients are averaged, in the order of definition."""
     ignored = ignored_by_ddp(module)
+    ignored -= hidden_names(module) if ignored and is_split(module) else set()
     return {name: p for name, p in module.named_parameters() if p.requires_grad and name not in ignored}
 
 
@@ -63,9 +66,11 @@ def describe(module: nn.Module, name: str | None, blocks: tuple[str, ...] | None
     sparse = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
     block = {id(p): number for number, own in enumerate(find_blocks(module, blocks)) for p in own.parameters()}
 
+    tables: dict[int, Any] = {id(own.weight): "tied" if own.tied else "untied" for own in embeddings_of(module)}
+
     def described(own: str, p: nn.Parameter) -> Parameter:
         about = whole_shape(p), dtype_name(p.dtype), _whole_bytes(p), tuple(names[id(p)][1:])
-        return Parameter(own, *about, id(p) in sparse, block.get(id(p), -1))
+        return Parameter(own, *about, id(p) in sparse, block.get(id(p), -1), tables.get(id(p), ""))
 
     parameters = tuple(described(own, p) for own, p in trainable(module).items())
     signature = {

@@ -6,6 +6,7 @@ import torch
 
 from dplab.config.settings import Settings
 from dplab.errors import Refusal
+from dplab.tracing import graphs
 from dplab.tracing.tracer import StepTracer
 from dplab.training.job import Job
 from dplab.training.model import TORCH_DTYPES
@@ -64,7 +65,7 @@ def scalar_loss(loss: object) -> torch.Tensor:
 
 
 def _explain_missing_gradients(job: Job, loss: torch.Tensor, settings: Settings) -> str:
-    reached = _leaves(loss)
+    reached = graphs.leaves([loss])
     # After accumulation a gradient may stem from an earlier micro-batch; then only the graph tells.
     missing = [name for name, p in job.named.items() if p.grad is None]
     missing = missing or [name for name, p in job.named.items() if id(p) not in reached]
@@ -78,12 +79,3 @@ def _explain_missing_gradients(job: Job, loss: torch.Tensor, settings: Settings)
         f"No gradient reached {', '.join(missing[:_NAMES_SHOWN])}{more}, so its bucket would never be sent. "
         f"Pass {under}find_unused_parameters=True, or freeze it with requires_grad_(False), or use it in the loss."
     )
-
-
-def _leaves(loss: torch.Tensor) -> set[int]:
-    seen, unvisited = set(), [loss.grad_fn]
-    while unvisited:
-        if (node := unvisited.pop()) is not None and node not in seen:
-            seen.add(node)
-            unvisited += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -21,8 +21,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def bucket_details(run: Timeline, numbers: Sequence[int], *, expanded: bool) -> str:
     facts = run.facts
-    inside = [facts.parameters[index] for bucket in facts.buckets[numbers[0] : numbers[-1] + 1] for index in bucket]
+    inside = facts.members(numbers[0], numbers[-1])
     rows = [(p.title, " × ".join(map(str, p.shape)), p.dtype, format_bytes(p.nbytes)) for p in inside]
-    size = f"{format_bytes(sum(map(facts.sent_bytes, inside)))} in {plural(len(inside), 'tensor')}"
+    size = f"{format_bytes(sum(facts.bucket_bytes()[numbers[0] : numbers[-1] + 1]))} in {plural(len(inside), 'tensor')}"
     listing = table(("parameter, in order of arrival", "shape", "dtype", "size"), rows)
     return f"<details{' open' * expanded}><summary>{numbered('Bucket', numbers)}: {size}</summary>{listing}</details>"

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import dplab
 from dplab.cli import app
 from dplab.search.code import wrapping_code
+from dplab.training.blocks import structure_of
 from dplab.view.plan import PlanView
 
 CLUSTER = dplab.Link.two_level(within="nvlink-h100", between="ethernet-25g")
@@ -81,7 +82,7 @@ def test_fixed_settings_and_a_model_that_fits_nowhere():
 )
 def test_its_code_trains_to_the_labs_weights(lab, settings):
     workload = models.tied()
-    code = wrapping_code(dplab.Settings(**settings), workload.model())
+    code = wrapping_code(dplab.Settings(**settings), structure_of(workload.model(), None))
 
     def train(rank, device):
         exec(code, names := {})

@@ -32,20 +32,20 @@ def wide(count=8, width=384, **changes):
     return small(**{"model": lambda: layers(count, width), "data": data} | changes)
 
 
-def with_slow_backward():
+def with_slow_backward(workload=None, layers_of=lambda net: net[1::2]):
     """Each layer sleeps in backward, so small buckets overlap with it on any machine."""
+    workload = workload or wide()
 
     class Slow(torch.autograd.Function):
         forward = staticmethod(lambda _, value: value.clone())
         backward = staticmethod(lambda _, gradient: (time.sleep(0.015), gradient)[1])
 
     def model():
-        net = layers(8, 384)
-        for layer in net[1::2]:
+        for layer in layers_of(net := workload.model()):
             layer.register_forward_hook(lambda _, __, output: Slow.apply(output))
         return net
 
-    return wide(model=model)
+    return dataclasses.replace(workload, model=model)
 
 
 def with_batch_norm():
@@ -53,23 +53,24 @@ def with_batch_norm():
 
 
 class Tied(nn.Module):
-    def __init__(self, vocabulary=50, width=16):
+    def __init__(self, vocabulary=50, width=16, tied=True):
         super().__init__()
         self.embed = nn.Embedding(vocabulary, width)
         self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(3)))
         self.head = nn.Linear(width, vocabulary, bias=False)
-        self.head.weight = self.embed.weight
+        if tied:
+            self.head.weight = self.embed.weight
 
     def forward(self, tokens):
         return self.head(self.blocks(self.embed(tokens)))
 
 
-def tied(vocabulary=50, width=16):
+def tied(vocabulary=50, width=16, tied=True):
     def data(rank, index):
         return torch.randint(vocabulary, (2, 8), generator=torch.Generator().manual_seed(100 * index + rank)).unbind()
 
     return dplab.Workload(
-        model=lambda: Tied(vocabulary, width),
+        model=lambda: Tied(vocabulary, width, tied),
         data=data,
         loss=lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
         optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-2, eps=1e-4),

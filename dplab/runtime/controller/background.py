@@ -217,8 +217,9 @@ class BackgroundRunner:
 
     def _tune(self, lease: WorkerLease, request: Request) -> None:
         self._say("Tuning: profiling…")
+        task = tuner.Task(request.settings, frozenset(request.context.settings.training_kwargs()))
         tuning = tuner.tune(
-            lease, request.pickled, request.settings, lambda done, total: self._say(f"Tuning: run {done} of {total}…")
+            lease, request.pickled, task, lambda doing, runs: self._say(f"Tuning: {doing}, run {runs}…")
         )
         with self.changed:
             if request == self.request:

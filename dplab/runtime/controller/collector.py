@@ -32,7 +32,8 @@ class Collector:
         """Go on from steps of the same model under another cap. Returns the order of its gradients if that
         can spare DDP its first, provisional step."""
         facts, settings = earlier.facts, self.facts.settings
-        plain = settings.rebuilds_buckets and settings.settling_steps == 1 and not settings.compile
+        plain = settings.rebuilds_buckets and settings.settling_steps == 1
+        plain = plain and not (settings.compile or settings.split_embeddings)
         uniform = len({(parameter.dtype, parameter.sparse) for parameter in facts.parameters}) == 1
         if not (earlier.steps and plain and uniform and not facts.parameters[0].sparse):
             return ()

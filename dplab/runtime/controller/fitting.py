@@ -19,7 +19,10 @@ def fit(lease: WorkerLease, settings: Settings, epochs: float, report: Callable[
     model, ranks = lease.supervisor.model, lease.supervisor.hardware.world_size
     assert model
     if not model.dataset:
-        raise ValueError("fit counts epochs, so it needs a Dataset; pass 'digits', 'gpt-text' or a Workload with one.")
+        raise ValueError(
+            "fit counts epochs, so it needs a Dataset with a length, and no sampler of its own; "
+            "pass 'digits', 'gpt-text' or a Workload with one."
+        )
     size, batch_size = model.dataset
     own_share = math.ceil(size / ranks) if settings.distributed_sampler else size
     schedule = Epochs(own_share, batch_size, settings.accumulate, epochs)

@@ -19,6 +19,7 @@ from dplab.runtime.controller.pickling import pack, pack_workload
 from dplab.runtime.controller.placement import Placement
 from dplab.runtime.controller.supervisor import BACKGROUND, WorkerLease, WorkerSupervisor, pause_background_runners
 from dplab.search import tuner
+from dplab.search.options import allowed_names
 from dplab.search.tuning import Tuning
 from dplab.timeline.comparison import Comparison
 from dplab.timeline.significance import FEWEST_ROUNDS
@@ -141,34 +142,39 @@ class Lab:
         self,
         workload: Workload | str = workloads.DEFAULT,
         *,
+        allow: Iterable[str] | str = (),
+        budget_s: float | None = None,
         rounds: int = tuner.ROUNDS,
         candidates: Iterable[Mapping[str, Any]] | None = None,
         **settings: Any,
     ) -> Tuning:
-        """Find the best buckets, and confirm them against torch's default in `rounds` interleaved rounds.
+        """Find the fastest settings that give the same weights, and confirm them in `rounds` interleaved rounds.
 
-        `candidates`, such as [{"bucket_cap_mb": 5}], are confirmed in place of the search's own.
+        What changes the result is chosen only if it is in `allow`. At the end of `budget_s`, or on an interrupt, it
+        returns the best so far. `candidates`, such as [{"bucket_cap_mb": 5}], take the search's place.
         """
         if fixed := settings.keys() & {"bucket_cap_mb", "bucket_cap_mb_list", "steps", "warmup"}:
             raise ValueError(f"tune chooses {min(fixed)} itself; leave it out, or see candidates= and rounds=.")
         base = Settings().changed(**settings)
-        checks.whole_number("rounds", rounds, least=FEWEST_ROUNDS)
         arms = None if candidates is None else [base.changed(**candidate) for candidate in candidates]
-        if arms and any(arm.changed(bucket_cap_mb=None) != base for arm in arms):
-            raise ValueError("A candidate may set only bucket_cap_mb or bucket_cap_mb_list; pass the rest to tune.")
+        if arms and any((arm.link, arm.seed) != (base.link, base.seed) for arm in arms):
+            raise ValueError("All candidates run on one link and from one seed; pass those to tune.")
+        task = tuner.Task(
+            base,
+            frozenset(settings),
+            allowed_names(allow),
+            checks.whole_number("rounds", rounds, least=FEWEST_ROUNDS),
+            None if budget_s is None else checks.amount("budget_s", budget_s, "seconds"),
+            arms,
+        )
         pickled = pack_workload(workload)
-        with (
-            self._lease("lab.tune took the workers") as lease,
-            progress_bar(desc="Tuning", unit="run") as bar,
-        ):
+        with self._lease("lab.tune took the workers") as lease, progress_bar(desc="Tuning", unit="run") as bar:
 
-            def progress(done: int, total: int) -> None:
-                if total != bar.total:
-                    bar.reset(total)
-                    bar.update(done - 1)
+            def progress(doing: str, runs: int) -> None:
+                bar.set_description(f"Tuning: {doing}", refresh=False)
                 bar.update()
 
-            return tuner.tune(lease, pickled, base, progress, rounds, arms)
+            return tuner.tune(lease, pickled, task, progress)
 
     def state_dict(self, rank: int = 0) -> "dict[str, torch.Tensor]":
         """One rank's weights after the last run, on the CPU, under the model's own key names."""

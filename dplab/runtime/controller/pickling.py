@@ -19,6 +19,9 @@ class _Pickler(cloudpickle.Pickler):
         # cloudpickle drops the code's file name, which a traceback needs to point into the cell.
         if isinstance(thing, CodeType):
             return marshal.loads, (marshal.dumps(thing),)
+        # A DataLoader that has been tried in the notebook keeps its persistent workers, which stay here.
+        if type(thing).__name__ == "_MultiProcessingDataLoaderIter":
+            return type(None), ()
         return super().reducer_override(thing)
 
 

@@ -96,6 +96,10 @@ class Pool:
         self._shared.ask_to_stop()
         self._give_up_at = min(self._give_up_at, time.monotonic() + patience_s)
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping
+
     def resume(self) -> None:
         self._stopping = False
         self._give_up_at = float("inf")

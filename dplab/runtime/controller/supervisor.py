@@ -17,7 +17,7 @@ from dplab.runtime.controller.placement import Placement
 from dplab.runtime.controller.pool import Listener, Pool
 from dplab.runtime.controller.process import Printed
 from dplab.timeline.metadata import Hardware
-from dplab.timeline.observations import ModelDescription
+from dplab.timeline.observations import Inspection, ModelDescription
 
 _INTERRUPT_PATIENCE_S = 0.2
 
@@ -70,18 +70,11 @@ class WorkerSupervisor:
                 self.wanted = replace(self.wanted, world_size=self.hardware.world_size)
                 yield lease
             except KeyboardInterrupt:
-                self._wind_down(lease)
+                lease.wind_down()
                 raise
             finally:
                 if self.pool.busy or not self.pool.hardware:
                     self.replace_pool()
-
-    def _wind_down(self, lease: "WorkerLease") -> None:
-        """Keep the workers warm if they stop at once."""
-        if self.pool.busy and self.pool.hardware:
-            self.pool.stop(_INTERRUPT_PATIENCE_S)
-            with contextlib.suppress(Abandoned, WorkerError):
-                self.pool.answers(float("inf"), lease.listen)
 
     def check_open(self) -> None:
         if self.closed:
@@ -126,6 +119,24 @@ class WorkerLease:
     def ask(self, command: object, timeout_s: float, on_message: Listener | None = None) -> list[Any]:
         self._on_message = on_message
         return self.supervisor.pool.ask(command, timeout_s, self.listen)
+
+    def wind_down(self) -> None:
+        """After an interrupt: keep the workers warm if they stop at once."""
+        pool = self.supervisor.pool
+        if pool.busy and pool.hardware:
+            pool.stop(_INTERRUPT_PATIENCE_S)
+            with contextlib.suppress(Abandoned, WorkerError):
+                pool.answers(float("inf"), self.listen)
+
+    def replace_workers(self) -> None:
+        """After a failure, to go on with the lease."""
+        if self.supervisor.pool.is_stopping:
+            raise Abandoned
+        self.supervisor.replace_pool()
+        self.supervisor.pool.connect(self.listen, progress=False)
+
+    def inspect(self) -> list[Inspection]:
+        return self.ask(protocol.Inspect(), Settings.timeout_s)
 
     def build(self, workload: protocol.PickledObject | str, settings: Settings, builder: object = None) -> None:
         supervisor = self.supervisor

@@ -18,6 +18,7 @@ from dplab.errors import Refusal
 from dplab.runtime import protocol
 from dplab.runtime.shared_state import SharedState
 from dplab.runtime.worker.calibration import calibrate
+from dplab.runtime.worker.inspection import inspect_job
 from dplab.runtime.worker.rank_context import RankContext, join_process_group
 from dplab.runtime.worker.trainer import Trainer, strategy_class
 from dplab.runtime.worker.user_code import UserCode
@@ -74,6 +75,9 @@ class Server:
             case protocol.Calibrate():
                 self.context.progress.enter("calibration")
                 return calibrate(self.context)
+            case protocol.Inspect():
+                assert self._job
+                return inspect_job(self._job)
             case protocol.Weights(rank):
                 assert self._job
                 weights = (self._job.strategy or self._job.module).state_dict()

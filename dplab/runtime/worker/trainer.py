@@ -53,6 +53,7 @@ class Trainer:
         self._cost_shares: list[float] = []  # of tracing, in the first steps
         self._scaler = torch.GradScaler(job.device.type, enabled=settings.autocast == "fp16")
         job.release_strategy()
+        job.adopt(settings)
         job.copy_from_rank_0()
         job.ready_order = [job.parameters[index] for index in command.ready_order]
         job.strategy = self._strategy = strategy_class(settings)(job, self._comm, settings)
@@ -120,6 +121,8 @@ class Trainer:
         self._traced_steps += traced and step >= 0
         due = step == -1 or (step >= 0 and traced and self._traced_steps % GRADIENT_SAMPLING == 0)
         sampled, epochs = due or (tracker and step == 0), self._command.epochs
+        if sampled and step <= 0 and not settings.spec.sharder:
+            tracer.note_lookups(job.parameters, job.description.parameters)
         with tracer.marking_gradients(job.parameters) if sampled and not settings.spec.sharder else nullcontext():
             self._train_step(len(epochs.batch_sizes(step)) if epochs else None)
         job.steps_done += 1
@@ -151,8 +154,8 @@ class Trainer:
 
     def _after_step_of_fit(self, epochs: Epochs, step: int) -> None:
         job = self._job
-        while job.batches.orders:
-            self._send(Order(*job.batches.orders.pop(0)))
+        while job.batches.loader and job.batches.loader.orders:
+            self._send(Order(*job.batches.loader.orders.pop(0)))
         if job.workload.test_data is not None and epochs.evaluates_after(step):
             self._send(Scores(step + 1, evaluate(job, self._strategy.model, self._settings, self._context.progress)))
             self._tracer.restart()

@@ -11,6 +11,7 @@ from dplab.simulation.scheduler import Scheduler
 
 class Schedule:
     buckets: Layout = ()
+    row_bytes: int | None = None
 
     def __init__(self, profile: Profile, settings: Settings, world_size: int) -> None:
         self.profile, self.settings, self.world_size = profile, settings, world_size
@@ -59,4 +60,4 @@ class Schedule:
 def schedule_of(profile: Profile, settings: Settings, world_size: int) -> Schedule:
     module, _, name = settings.spec.schedule.rpartition(".")
     own: type[Schedule] = getattr(importlib.import_module(module, __package__), name)
-    return own(profile, settings, world_size)
+    return own(profile.under(settings), settings, world_size)

@@ -16,6 +16,25 @@ class Ddp(Bucketed):
         self.copies_in, self.copies_out = 1 + casts, (1 + casts) * (not self.views)
         if settings.find_unused_parameters and not settings.static_graph:  # which parameters were used
             self.after_buckets = [Collective("all_reduce", 4 * len(profile.parameters), "internal", "int32")]
+        self._tables = {index: own for index, own in enumerate(profile.parameters) if profile.split and own.table}
+        if self._tables:
+            self._add_rows()
+
+    def _add_rows(self) -> None:
+        """As one more bucket. An untied table's rows are those of all micro-batches since the last."""
+        profile, ranks = self.profile, self.world_size
+        self.row_bytes = profile.row_bytes(ranks, ranks * self.settings.accumulate / self.settings.grad_syncs_per_step)
+        dtype = next(iter(self._tables.values())).dtype
+        self.all_reduces.append(Collective("all_reduce", self.row_bytes, "gradients", dtype, len(self.buckets)))
+        self.buckets += (tuple(self._tables),)
+        self.sizes.append(self.row_bytes)
+        self.full_at.append(len(profile.backward))
+
+    def hold(self, rank: Scheduler) -> None:
+        super().hold(rank)
+        rank.allocate(
+            "gradients", self.views * sum(own.nbytes for own in self._tables.values() if own.table == "untied")
+        )
 
     def staged_bytes(self, all_reduce: Collective) -> int:
         return all_reduce.nbytes * bool(self.settings.gradient_dtype)
@@ -25,6 +44,13 @@ class Ddp(Bucketed):
             for nbytes in self.profile.buffer_bytes:
                 rank.call(Collective("broadcast", nbytes, "buffers"))
         super().forward(rank, first=first)
+
+    def backward(self, rank: Scheduler, *, first: bool, synchronised: bool) -> None:
+        if synchronised and self._tables:
+            rank.launch(
+                Collective("all_reduce", sum(own.shape[0] for own in self._tables.values()), "row_mask", "uint8")
+            )
+        super().backward(rank, first=first, synchronised=synchronised)
 
 
 def partition(sizes: Sequence[int], ranks: int) -> list[list[int]]:

@@ -64,6 +64,12 @@ class Bucketed(Replicated):
     lasting = True  # buckets outlive a step
     after_buckets: Sequence[Collective] = ()  # that backward also waits for
 
+    def __init__(self, profile: Profile, settings: Settings, world_size: int) -> None:
+        super().__init__(profile, settings, world_size)
+        # For each bucket, how many segments of backward have run when it can be launched.
+        ready_at = (max(map(profile.ready_at.__getitem__, bucket)) for bucket in self.buckets)
+        self.full_at = list(itertools.accumulate(ready_at, max))
+
     def hold(self, rank: Scheduler) -> None:
         super().hold(rank)
         rank.allocate("gradients" if self.views else "buckets", sum(self.sizes) * self.lasting)
@@ -75,15 +81,14 @@ class Bucketed(Replicated):
     def backward(self, rank: Scheduler, *, first: bool, synchronised: bool) -> None:
         if not synchronised:
             return self.whole_backward(rank, first=first, owner="temporaries" if self.views else "gradients")
-        backward, ready_at = self.profile.backward, self.profile.ready_at
-        full = itertools.accumulate((max(map(ready_at.__getitem__, bucket)) for bucket in self.buckets), max)
+        backward = self.profile.backward
         owner, accumulated = (
             "gradients" * (first and not self.views),
             self.views and self.settings.no_sync and not first,
         )
         copies, alone = self.copies_in - self.profile.paid_copies, len(self.buckets) == 1
         done, ends = 0, []
-        for all_reduce, nbytes, until in zip(self.all_reduces, self.sizes, full, strict=True):
+        for all_reduce, nbytes, until in zip(self.all_reduces, self.sizes, self.full_at, strict=True):
             rank.run(backward, done, until, owner, self.copies_ms(copies, nbytes))
             if accumulated:
                 rank.free("temporaries", nbytes)

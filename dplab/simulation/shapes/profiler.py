@@ -19,8 +19,9 @@ from dplab.costs.gpus import Gpu
 from dplab.simulation.profile import ROOT, Pass, Profile, Update
 from dplab.simulation.shapes.counter import Counter
 from dplab.simulation.shapes.kernels import Kernels
+from dplab.timeline.lookups import Lookups
 from dplab.timeline.observations import ModelDescription
-from dplab.tracing import torch_private
+from dplab.tracing import graphs, torch_private
 from dplab.tracing.fingerprints import tensors_in
 from dplab.training.batches import Batches, map_tensors
 from dplab.training.blocks import checkpointed, find_blocks
@@ -112,7 +113,7 @@ class ShapeProfiler:
         counter.flops = counter.recomputed_flops = counter.ms_at_peak = 0.0
         try:
             with self._prepared(settings) as blocks:
-                forward, backward = self._passes(batch, blocks, settings)
+                forward, backward, lookups = self._passes(batch, blocks, settings)
         except (RuntimeError, NotImplementedError) as error:
             raise ValueError(
                 f"The model cannot run on shapes alone ({str(error).splitlines()[0]}). Remove what depends on its "
@@ -139,6 +140,7 @@ class ShapeProfiler:
             samples=samples,
             tokens=self._tokens(real),
             **counts,
+            lookups=lookups,
             buffer_bytes=list(buffers.values()),
             other_bytes=sum(buffers.values()) + sum({id(own): own.nbytes for own in tensors_in(real)}.values()),
         )
@@ -163,7 +165,7 @@ class ShapeProfiler:
                     undo.enter_context(cast_inputs(unit, dtype))
             yield blocks
 
-    def _passes(self, batch: Any, blocks: list[nn.Module], settings: Settings) -> tuple[Pass, Pass]:
+    def _passes(self, batch: Any, blocks: list[nn.Module], settings: Settings) -> tuple[Pass, Pass, list[Lookups]]:
         counter, kernels = self._counter, Kernels(self._device, TORCH_DTYPES.get(settings.autocast))
         segments = _Segments(counter)
         # Autograd numbers its nodes as forward makes them, which tells the block of each in backward.
@@ -190,6 +192,9 @@ class ShapeProfiler:
             for index, own in enumerate(trainable(self.module).values()):
                 hooks.enter_context(own.register_post_accumulate_grad_hook(partial(on_gradient, index)))
             loss = scalar_loss(self.workload.loss(self.module, batch))
+            described = zip(trainable(self.module).values(), self.description(settings).parameters, strict=True)
+            tables = [(index, own) for index, (own, about) in enumerate(described) if about.table]
+            uses = graphs.uses_of_tables(loss, tables)
             kernels.cache = None
             firsts.append(torch_private.next_node_number())
             forward, segments = segments.finish(), _Segments(counter)
@@ -197,7 +202,8 @@ class ShapeProfiler:
             hooks.callback(setattr, counter, "before_operator", None)
             # As an edge, or `kernels` would be off while checkpointed layers run again.
             torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
-            return forward, segments.finish()
+            backward = segments.finish()
+        return forward, backward, [own.counted() for own in uses]
 
     @cached_property
     def _update(self) -> Update:

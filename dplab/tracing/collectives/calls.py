@@ -23,6 +23,7 @@ _PASSING_ON = ("dplab.tracing.", "torch._dynamo.", "torch._compile", "torch._ops
                "typing_extensions", "warnings", "_py_warnings")  # fmt: skip
 _SHARDING = ("torch.distributed.fsdp.", "torch.distributed.optim.", "deepspeed.")
 _STRATEGIES = "dplab.training.strategies."
+_SPLIT_EMBEDDINGS = "dplab.training.embeddings.exchange"
 _DDP = ("torch.nn.parallel.distributed", "torch.distributed.algorithms.", "torch.distributed.utils")
 _BATCH_NORM = ("torch.nn.modules._functions", "dplab.training.sync_batch_norm")
 _MOST_FRAMES = 24
@@ -105,6 +106,10 @@ def purpose_of(call: Call, tensors: list[Tensor], reducing: bool, bucketed: Mapp
         return Purpose("gradients", None if follows else bucketed.get(id(parameter)))
     modules = ((own, own.f_globals.get("__name__", "")) for own in _callers())
     frame, module = next(((own, name) for own, name in modules if not name.startswith(_PASSING_ON)), (None, ""))
+    if module == _SPLIT_EMBEDDINGS:
+        if kind == "broadcast" or tensors[0].dtype is torch.uint8:
+            return Purpose("internal" if kind == "broadcast" else "row_mask")
+        return Purpose("gradients", 0 if bucketed else None)
     if module.startswith((*_SHARDING, _STRATEGIES)):
         if kind in ("all_gather", "broadcast", "scatter"):
             return Purpose("weights")

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dplab.config.settings import POWERSGD_START
 from dplab.errors import Refusal
 from dplab.tracing import torch_private
+from dplab.training.embeddings.split import join_embeddings, row_bucket, split_embeddings
 from dplab.training.strategies.base import MissingGradients, Strategy
 
 _COMPRESSION_HOOKS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
@@ -37,13 +38,17 @@ class TorchDDP(Strategy):
         if settings.compile:
             torch.compiler.reset()  # graphs are cut at the buckets, so the last run's are of no use
             module = torch.compile(module, backend=settings.compile)  # type: ignore[assignment]
+        if settings.split_embeddings:
+            split_embeddings(module)
         if self.job.ready_order:
             ddp = torch_private.ddp_with_final_buckets(module, self.job.ready_order, **options)
         else:
             ddp = DistributedDataParallel(module, **options)
         torch_private.stop_logger_synchronising(ddp)
         self._register_hook(ddp)
-        self._elements = sum(parameter.numel() for parameter in self.parameters)
+        self._elements = sum(
+            parameter.numel() for parameter in torch_private.weights_of(ddp) if parameter.requires_grad
+        )
         return ddp
 
     def _register_hook(self, ddp: DistributedDataParallel) -> None:
@@ -69,7 +74,7 @@ class TorchDDP(Strategy):
     def finish_reducing(self) -> None:
         tracer = self.comm.tracer
         if tracer.in_step and tracer.step.traced:
-            reduced = tracer.collectives.reduced_elements >= self._elements
+            reduced = tracer.collectives.reduced_elements >= self._elements and torch_private.has_reduced(self.model)
         else:
             reduced = torch_private.has_reduced(self.model) and any(own.grad is not None for own in self.parameters)
         if not reduced:
@@ -79,7 +84,7 @@ class TorchDDP(Strategy):
         torch_private.rebuild_buckets(self.model)
 
     def buckets(self) -> Sequence[Sequence[Tensor]]:
-        return torch_private.bucket_members(self.model)
+        return [*torch_private.bucket_members(self.model), *row_bucket(self.model)]
 
     def buffers(self) -> Sequence[Tensor]:
         """With a compression hook, DDP's own buckets are not the ones that are sent."""
@@ -88,3 +93,5 @@ class TorchDDP(Strategy):
 
     def close(self) -> None:
         torch_private.detach_reducer(self.model)
+        if self.settings.split_embeddings:
+            join_embeddings(self.model.module)

@@ -1,11 +1,10 @@
 """ZeRO stage 1: DDP, with each rank stepping only its share of the tensors and broadcasting the result."""
 
-import inspect
-
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from dplab.errors import Refusal
+from dplab.training.optimizers import arguments_of
 from dplab.training.strategies.base import by_dtype
 from dplab.training.strategies.ddp import TorchDDP
 
@@ -18,8 +17,7 @@ class Zero1(TorchDDP):
         if len(by_dtype(self.parameters)) > 1:
             raise Refusal("ZeroRedundancyOptimizer needs parameters of one dtype; cast the model, or use 'ddp'.")
         whole = self.job.new_optimizer(self.parameters)  # it has no state before its first step
-        accepted = inspect.signature(type(whole)).parameters
-        defaults = {name: value for name, value in whole.defaults.items() if name in accepted}
+        defaults = arguments_of(whole)
         # With bucket views there is one broadcast for each rank, and not one for each tensor.
         return ZeroRedundancyOptimizer(whole.param_groups, type(whole), parameters_as_bucket_view=True, **defaults)
 

@@ -112,7 +112,7 @@ class _Members:
 
     def describe(self, first: int, last: int) -> str:
         if (first, last) not in self._known:
-            inside = [self._facts.parameters[i] for bucket in self._facts.buckets[first : last + 1] for i in bucket]
+            inside = self._facts.members(first, last)
             largest = sorted(inside, key=lambda parameter: -parameter.nbytes)[:_NAMES_IN_HOVER]
             lines = [f"{plain(parameter.title[:120])}  {format_bytes(parameter.nbytes)}" for parameter in largest]
             if len(inside) > len(largest):

@@ -55,6 +55,8 @@ class Layers:
         self._members = np.array([index for bucket in facts.buckets for index in bucket], np.intp)
         self._bucket = np.repeat(np.arange(len(facts.buckets)), [len(bucket) for bucket in facts.buckets])
         self._nbytes = np.array([parameter.nbytes for parameter in facts.parameters])[self._members]
+        self._rows = (self._bucket == len(facts.buckets) - 1) & bool(facts.split_tables)
+        self._nbytes[self._rows] = (facts.row_bytes or 0) // max(len(facts.split_tables), 1)
         self._named = not any(" " in own.name for own in facts.parameters[:1])  # a trace's are "gradient 0" and so on
         layer, self._names = _layers_of(facts.parameters)
         self._layer = layer[self._members]
@@ -71,6 +73,7 @@ class Layers:
         """Layers shorter than `least_ms` join the next. Without names or sampled gradients, it divides by bucket."""
         by_layer = self._named and self._facts.gradient_shares
         times = self._facts.gradient_times(ready_ms)[self._members] if by_layer else ready_ms[self._bucket]
+        times[self._rows] = ready_ms[-1]
         order = np.argsort(times, kind="stable")
         times, group = times[order], (self._layer if by_layer else self._bucket)[order]
         ends = np.append(np.flatnonzero(np.diff(group)), len(order) - 1)  # each group's last gradient

@@ -18,7 +18,15 @@ from dplab.simulation.simulator import MODELLED
 from dplab.view.dashboard.forecasts import NOTCH, notch_of, notches, round_cap
 
 _SLOW_LINKS = tuple(Link(gbps=gbps, latency_us=50) for gbps in (5, 2.5, 1.5, 0.5))
-_SWITCHES = ("gradient_as_bucket_view", "find_unused_parameters", "static_graph", "no_sync", "sync_batch_norm")
+_SWITCHES = (
+    "split_embeddings",
+    "fused_optimizer",
+    "gradient_as_bucket_view",
+    "find_unused_parameters",
+    "static_graph",
+    "no_sync",
+    "sync_batch_norm",
+)
 _HALVES = {"off": None, "bf16": "bf16", "fp16": "fp16"}
 
 

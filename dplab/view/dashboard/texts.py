@@ -146,8 +146,11 @@ def answer(tuning: Tuning | None) -> str:
     if not tuning:
         return ""
     verdict, *more = map(escape, tuning.sentences()[:-1])
-    call = escape(tuning.call)
-    verdict = verdict.replace(call, f"<code>{call}</code><button>Copy</button>").replace("</button>:", "</button>")
+    if tuning.best is tuning.ddp_only:
+        call = escape(tuning.call)
+        verdict = verdict.replace(call, f"<code>{call}</code><button>Copy</button>").replace("</button>:", "</button>")
+    else:
+        verdict += f"<details><summary>code</summary><pre>{escape(tuning.code())}</pre><button>Copy</button></details>"
     details = f"<details><summary>more</summary>{' '.join(more)}</details>"
     return f'<div class="dplab-answer"><b>Tuned.</b> {verdict}{details}</div>'
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dplab.diagnosis.evidence import Evidence
 from dplab.diagnosis.finding import Finding, Outcome, Unchecked
 from dplab.diagnosis.options import spelled
-from dplab.search.bucket_search import layout_of, uniform_caps
+from dplab.search.bucket_search import layout_of, step_ms_by_cap
 from dplab.simulation.simulator import Predictor
 from dplab.timeline.tables import is_kind
 
@@ -52,7 +52,7 @@ def _predicted(evidence: Evidence, predictor: Predictor) -> Iterator[Finding]:
         if evidence.settings.grad_syncs_per_step > 1 and not evidence.settings.static_graph
         else evidence.settings
     )
-    tried = {cap: predictor.step_ms(own.changed(bucket_cap_mb=cap)) for cap in uniform_caps(predictor)}
+    tried = step_ms_by_cap(predictor, own)
     cap = min(tried, key=lambda cap: (round(tried[cap] / evidence.step_ms, 2), -cap))
     gain_ms = predictor.step_ms(own) - tried[cap]
     if not evidence.matters(gain_ms, _LEAST_SHARE):

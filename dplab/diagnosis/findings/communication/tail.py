@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dplab.diagnosis.evidence import Evidence
 from dplab.diagnosis.finding import Finding
 from dplab.diagnosis.findings.communication.link import ways_to_send_less
-from dplab.search.bucket_search import unavoidable_tail
-from dplab.units import format_bytes
+from dplab.diagnosis.options import spelled
+from dplab.search.bucket_search import unavoidable_tail, with_best_cap
+from dplab.simulation.simulator import Predictor
+from dplab.units import format_bytes, format_ms
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -21,6 +23,25 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             f"{tensor.title} is the tail",
             f"Its gradient ({format_bytes(nbytes)}) comes last, and no cap can split a tensor.",
             cost_ms,
-            f"{ways_to_send_less(evidence)}.",
+            f"{_splitting(evidence, evidence.predictor)}{ways_to_send_less(evidence)}.",
             explains_ms=cost_ms,
         )
+
+
+def _splitting(evidence: Evidence, predictor: Predictor) -> str:
+    """It comes first where it pays, since it alone leaves the weights as they are."""
+    own, observed = evidence.settings, evidence.observed
+    if not predictor.profile.lookups:
+        return ""
+    # Searching for unused parameters keeps DDP from putting the head's gradient first.
+    reorders = own.find_unused_parameters and not evidence.facts.has_unused_parameters
+    own = own.changed(find_unused_parameters=False) if reorders else own
+    whole, split = (with_best_cap(predictor, own.changed(split_embeddings=each)) for each in (False, True))
+    saved_ms = predictor.step_ms(whole) - predictor.step_ms(split)
+    if not evidence.matters(saved_ms, 0.03):
+        return ""
+    steps = ["call dplab.split_embeddings(model) before the model is wrapped"]
+    steps += [spelled(observed, "find_unused")] * reorders
+    if split.bucket_cap_mb not in (None, own.bucket_cap_mb):
+        steps.append(spelled(observed, "cap", f"{split.bucket_cap_mb:g}"))
+    return f"{', and '.join(steps)}: the weights stay the same, and it is predicted to save {format_ms(saved_ms)}; or "
