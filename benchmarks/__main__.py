@@ -17,6 +17,7 @@ SUBJECTS = (
     "published",
     "schedules",
     "tuning",
+    "embeddings",
     "diagnosis",
     "compare",
     "strategies",

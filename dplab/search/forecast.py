@@ -24,6 +24,9 @@ class Forecast:
         self._predictors = {_compute(profiled.settings): self.first}
         self._takes_cap_lists = takes_cap_lists
 
+    def replace_first(self, run: Timeline) -> None:
+        self.first = self._predictors[_compute(run.settings)] = Predictor(run)
+
     def learn(self, run: Timeline) -> None:
         with suppress(ValueError):  # such as under PowerSGD
             self._predictors.setdefault(_compute(run.settings), Predictor(run))

@@ -32,7 +32,7 @@ _PROFILED_STEPS = 8
 _DUELS = 3
 _CLEAR = 0.12  # a gain or loss that needs no second duel
 _WORTH_CONSENT = 0.02
-_SEARCH_SHARE = 0.55  # of the budget; the rest is for confirming
+_SEARCH_SHARE = 0.4  # of the budget; the rest is for confirming
 _CALIBRATES_FROM_S = 60.0
 
 Progress = Callable[[str, int], None]  # what it is doing, and the runs done
@@ -164,40 +164,50 @@ class _Tuner:
         """The better of `leader` and that change to it."""
         self._doing, least = option.name, _WORTH_CONSENT if option.changes else EQUAL
         variants = list(options.applied(leader, option.variants(leader, self.job), self._held))
-        if option.simulated and variants and (predicted := self._predicted(leader, variants)):
+        if variants and option.simulated and (predicted := self._predicted(leader, variants)):
             variants, gain = [predicted[0]], predicted[1]
             self._offer(option, variants[0], gain, "predicted")
             if gain < least or not adopt:
                 return leader
+            if self._is_late and gain > _CLEAR and (option.changes or self._is_viable(variants[0])):
+                return variants[0]  # the rounds will judge it
             least = 0.0  # the simulator vouches for it
-        if variants and adopt and self.trials.budget_used > _SEARCH_SHARE:
-            self.was_cut_short = True
-            return leader
         for variant in variants:
+            if adopt and self._is_late:
+                self.was_cut_short = True
+                break
             try:
                 gain = self._duel(leader, variant)
             except Failed as failure:
                 self._rejected[variant.describe()] = str(failure)
                 self._offer(option, variant, math.nan, "failed")
                 continue
-            self._offer(option, variant, gain, "measured")
-            if adopt and gain > least and (option.changes or self._is_viable(variant)):
-                self.forecast.learn(self._screened[variant][-1])
-                return variant
-            break
+            wins = adopt and gain > least and (option.changes or self._is_viable(variant))
+            if wins or variant is variants[0]:
+                self._offer(option, variant, gain, "measured")
+            if not wins:
+                break
+            self.forecast.learn(self._screened[leader := variant][-1])
+            if not option.simulated:  # else the others are further steps that the simulator could not rank
+                break
         return leader
+
+    @property
+    def _is_late(self) -> bool:
+        return self.trials.budget_used > _SEARCH_SHARE
 
     def _predicted(self, leader: Settings, variants: list[Settings]) -> tuple[Settings, float] | None:
         """The first that is about as good as the best, and its gain."""
-
-        def cost(own: Settings) -> float:
-            return self.forecast.step_ms(own) / self.trials.work(own)
-
-        costs = {own: cost(own) for own in map(self.forecast.with_best_buckets, variants)}
-        if math.isnan(sum(costs.values()) + cost(leader)):
+        costs = {
+            own: self.forecast.step_ms(own) / self.trials.work(own)
+            for own in map(self.forecast.with_best_buckets, variants)
+        }
+        if math.isnan(sum(costs.values())):
             return None
+        if math.isnan(leading := self.forecast.step_ms(leader) / self.trials.work(leader)):
+            leading = median(map(self._cost, self._screened[leader]))
         chosen = next(own for own, ms in costs.items() if ms <= min(costs.values()) * (1 + _WORTH_CONSENT))
-        return chosen, 1 - costs[chosen] / cost(leader)
+        return chosen, 1 - costs[chosen] / leading
 
     def _offer(self, option: Option, settings: Settings, gain: float, how: str) -> None:
         if option.changes:
@@ -222,7 +232,8 @@ class _Tuner:
     def _arms(self) -> list[Settings]:
         if self.task.candidates is not None:
             return [self.default, *self._finalists]
-        return list(dict.fromkeys([self.default, *self._finalists, self._exact, self._leader]))
+        others = [] if self.was_cut_short else [*self._finalists, self._exact]
+        return list(dict.fromkeys([self.default, *others, self._leader]))
 
     def _confirm(self) -> None:
         self._doing, shuffler = "confirming", random.Random(self.default.seed)
@@ -281,6 +292,8 @@ class _Tuner:
         for index in (standing := self._standing()):
             runs, settings = sorted(self._runs_of(index), key=self._cost), self._arms[index]
             typical[index] = runs[(len(runs) - 1) // 2]
+            if not index and self._is_confirmed:  # the first profile may have met a disturbance, and this has not
+                forecast.replace_first(typical[index])
             measured_ms, buckets = median(run.medians["step_ms"] for run in runs), len(typical[index].facts.buckets)
             about = self._gain(index), self.trials.work(settings), self._differences.get(settings)
             arms[index] = Arm(settings, buckets, forecast.step_ms(settings), measured_ms, *about)
