@@ -18,6 +18,7 @@ SUBJECTS = (
     "schedules",
     "tuning",
     "embeddings",
+    "doctor",
     "diagnosis",
     "compare",
     "strategies",

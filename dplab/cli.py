@@ -27,7 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-SLOWER, FAILED, UNDECIDED = 1, 2, 3
+SLOWER = UNHEALTHY = 1
+FAILED, UNDECIDED = 2, 3
 _FINDINGS_SHOWN = 3
 _OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -93,6 +94,12 @@ def _workload(target: str, out: Path | None = None) -> "Workload | str":
     return found
 
 
+def _under_torchrun(world_size: int | None) -> bool:
+    if (launched := "TORCHELASTIC_RUN_ID" in os.environ) and world_size:
+        raise ValueError("Under torchrun, --nnodes and --nproc-per-node give the ranks; leave --world-size out.")
+    return launched
+
+
 def copy_notebooks(folder: Path) -> list[Path]:
     """Copy those that `folder` lacks. Returns the paths of all, in order."""
     package = Path(__file__).parent
@@ -130,13 +137,9 @@ def run(
     with _plain_errors():
         settings = _settings(context.args)
         checked, chosen = dplab.Settings().changed(**settings), _workload(workload, out)
-        if "TORCHELASTIC_RUN_ID" in os.environ:
+        if _under_torchrun(world_size):
             from dplab.runtime.worker.launched import run_as_rank
 
-            if world_size:
-                raise ValueError(
-                    "Under torchrun, --nnodes and --nproc-per-node give the ranks; leave --world-size out."
-                )
             run_as_rank(chosen, checked, out := out or Path("runs/dplab"), device)
             if os.environ["RANK"] == "0":
                 typer.echo(f"{dplab.load(out)}\nRecorded in {out}")
@@ -179,7 +182,7 @@ def plan(
     gpu: Annotated[str, typer.Option(help="Such as h100-80gb.")],
     world_size: Annotated[int, typer.Option(help="GPUs in all.")],
     global_batch_size: Annotated[int, typer.Option(help="Samples in a step, on all GPUs together.")],
-    link: Annotated[str | None, typer.Option(help="A preset or nccl-tests output; WITHIN+BETWEEN for nodes.")] = None,
+    link: Annotated[str | None, typer.Option(help="A preset or a file; WITHIN+BETWEEN for nodes.")] = None,
     ranks_per_node: Annotated[int, typer.Option(help="For a link of two levels.")] = 8,
     sequence_length: Annotated[int, typer.Option(help="For a config.")] = 4096,
     dtype: Annotated[str | None, typer.Option(help="Of a config's weights: fp32, or under LoRA bf16.")] = None,
@@ -191,8 +194,8 @@ def plan(
     from dplab.workloads.hugging_face import causal_lm
 
     with _plain_errors(), contextlib.redirect_stdout(sys.stderr):
-        links = [dplab.Link.from_nccl_tests(own) if Path(own).is_file() else own for own in (link or "").split("+", 1)]
-        cluster = links[0] or None
+        links = (link or "").split("+", 1)
+        cluster: dplab.Link | str | None = links[0] or None
         if len(links) == 2:
             cluster = dplab.Link.two_level(within=links[0], between=links[1], ranks_per_node=ranks_per_node)
         is_workload = model in workloads.NAMES or ".py" in Path(model).suffix
@@ -206,6 +209,43 @@ def plan(
         }
         text = _json(answer | {"source": "predicted"}) if as_json else f"{found}\n\n{found.code() if fits else ''}"
     typer.echo(text)
+
+
+@app.command()
+def doctor(
+    world_size: Ranks = None,
+    device: Device = None,
+    link: Annotated[str | None, typer.Option(help="The link to expect, in place of the topology's.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Save the calibration, for link= and --link.")] = None,
+    timeout_s: Annotated[float, typer.Option(min=1, help="So long without progress is a hang.")] = 30,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(help="Also write one offline page.")] = None,
+) -> None:
+    """Check this machine, or under torchrun all of a job's, and dplab's own figures there. Exit with 1 on a fault."""
+    with _plain_errors():
+        from dplab.doctor import launch
+        from dplab.doctor.report import Report
+
+        def publish(report: Report) -> None:
+            print(_json(report.as_dict()) if as_json else report, file=stdout, flush=True)
+            if out and report.link:
+                report.link.save(out)
+            elif out:
+                typer.echo(f"dplab: no link was measured, so {out} is not written.", err=True)
+            if html:
+                from dplab.view.doctor_report import write_doctor_report
+
+                write_doctor_report(report, html)
+
+        expected, stdout = dplab.Link.preset(link) if link else None, sys.stdout
+        if len({check_writable(own, [Path(link or "")]) for own in (out, html) if own}) < bool(out) + bool(html):
+            raise ValueError(f"--out and --html both name {out}; give each its own file.")
+        with contextlib.redirect_stdout(sys.stderr):
+            if _under_torchrun(world_size):
+                report = launch.as_rank(device, expected, timeout_s, publish)
+            else:
+                publish(report := launch.in_a_lab(world_size, device, expected, timeout_s))
+    raise typer.Exit(0 if report.is_healthy else UNHEALTHY)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -20,6 +20,14 @@ class WorkerError(RuntimeError):
         self.timeline: Timeline | None = None
 
 
+class Hang(WorkerError):
+    """The ranks made no progress. Without a culprit, all are stuck in the same place."""
+
+    def __init__(self, message: str, rank: int = 0, verdict: str = "", has_culprit: bool = False) -> None:
+        super().__init__(message, rank)
+        self.verdict, self.has_culprit = verdict, has_culprit
+
+
 class WorkloadError(WorkerError, ValueError):
     """A wrong argument that only a rank could discover, such as a loss that is no scalar."""
 

@@ -58,3 +58,9 @@ def samples():
     if not (folder := os.environ.get("DPLAB_SAMPLES")):
         pytest.skip("set DPLAB_SAMPLES to the folder of public traces and nccl-tests output")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def short_visits(monkeypatch):
+    """The tuner's, since the tests' gains are large."""
+    monkeypatch.setattr("dplab.search.trials._VISIT_MS", 60.0)

@@ -29,9 +29,17 @@ def test_run_and_report(tmp_path):
 
 def test_tune_prints_json(tmp_path):
     (tmp_path / "job.py").write_text("from support import models\nworkload = models.with_slow_backward()")
-    options = "--json", "--device=cpu", "--link=ethernet-1g", "--rounds=6", '--candidates=[{"bucket_cap_mb": 0.5}]'
+    options = (
+        "--json",
+        "--device=cpu",
+        "--link=ethernet-1g",
+        "--rounds=6",
+        "--budget-s=40",
+        '--candidates=[{"bucket_cap_mb": 0.5}]',
+    )
     answer = json.loads(dplab_("tune", tmp_path / "job.py", *options).stdout)
     assert answer["kwargs"] == {"bucket_cap_mb": 0.5} and answer["gain"]["low"] > 0 and "emulated" in answer["source"]
+    assert "bucket_cap_mb=0.5" in answer["code"]
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,18 @@ class Link:
         return read_link(output)
 
     @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Link":
+        """From `save`, `dplab doctor` or nccl-tests. Any `link=` takes the path too."""
+        from dplab.io import link_file
+
+        return link_file.load(path)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        from dplab.io import link_file
+
+        link_file.save(self, path)
+
+    @classmethod
     def from_curve(cls, curve: Curve, world_size: int, *, algorithm: str = "best", **about: Any) -> "Link":
         """From all-reduces measured on `world_size` ranks, as (bytes, ms)."""
         (small, small_ms), (next_size, next_ms) = curve[0], curve[min(1, len(curve) - 1)]

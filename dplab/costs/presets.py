@@ -1,5 +1,7 @@
 """Named links, each with its source."""
 
+import os
+from os import PathLike
 from typing import Any
 
 from dplab import checks
@@ -42,9 +44,17 @@ PRESETS = {
 }
 
 
+def _is_path(text: str) -> bool:
+    return "/" in text or text.endswith(".json") or os.path.isfile(text)  # noqa: PTH113  any text may come
+
+
 def as_link(link: object) -> Link:
     if isinstance(link, Link):
         return link
+    if isinstance(link, PathLike) or (isinstance(link, str) and link not in PRESETS and _is_path(link)):
+        return Link.load(link)
     if not isinstance(link, str):
-        raise TypeError(f"link={link!r} is not a link; pass dplab.Link(gbps=...) or a preset's name.")
+        raise TypeError(
+            f"link={link!r} is not a link; pass dplab.Link(gbps=...), a preset's name or a saved one's path."
+        )
     return PRESETS[checks.one_of("link", link, PRESETS)]

@@ -62,7 +62,7 @@ class Train(NamedTuple):
 
 
 class Calibrate(NamedTuple):
-    """Answered with a Curve and a Contention."""
+    """Answered with a Calibration."""
 
 
 class Weights(NamedTuple):
@@ -79,6 +79,7 @@ class Call(NamedTuple):
     """Run the user's function; answered with its pickled result."""
 
     function: PickledObject
+    with_context: bool = False  # it takes the RankContext, and not the rank and device
 
 
 class Scores(NamedTuple):

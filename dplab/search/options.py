@@ -11,6 +11,7 @@ from dplab.timeline.observations import Inspection
 
 Changes = dict[str, Any]
 _POWERSGD_RANK = 4
+_WORTH_FUSING = 0.01
 _MORE_ACCUMULATION = (2, 4, 8)
 # They say where a job stands, and are tuned even if they are given.
 _STARTING_POINTS = frozenset({"find_unused_parameters", "batch_size", "accumulate", "strategy"})
@@ -23,6 +24,7 @@ class Job(NamedTuple):
     inspection: Inspection
     has_constant_buffers: bool
     batch_size: int  # 0 if unknown
+    optimizer_share: float  # of the step
 
 
 class Option(NamedTuple):
@@ -54,6 +56,10 @@ def _larger_micro_batches(settings: Settings, job: Job) -> list[Changes]:
     return [{"accumulate": own, "batch_size": job.batch_size * count // own} for own in fewer]
 
 
+def _fused(_: Settings, job: Job) -> list[Changes]:
+    return [{"fused_optimizer": True}] * (job.inspection.can_fuse and job.optimizer_share > _WORTH_FUSING)
+
+
 def _compiled(settings: Settings, _: Job) -> list[Changes]:
     cap = settings.bucket_cap_mb and max(settings.bucket_cap_mb, 1.0)
     return [{"compile": True, "bucket_cap_mb": cap}] * (not settings.compile)
@@ -76,7 +82,7 @@ def _more_accumulation(settings: Settings, _: Job) -> list[Changes]:
 DDP_ONLY = (Option("static_graph", _static_graph),)
 EXACT = (
     Option("batch_size", _larger_micro_batches),
-    Option("fused_optimizer", lambda _, job: [{"fused_optimizer": True}] * job.inspection.can_fuse),
+    Option("fused_optimizer", _fused),
     Option("split_embeddings", lambda _, job: [{"split_embeddings": True}] * bool(job.facts.lookups), simulated=True),
 )
 # What changes compute comes first, and what lengthens every later trial comes last.

@@ -125,7 +125,8 @@ class _Tuner:
         buffers = {own.buffers for own in (*before, *lease.inspect())}
         self.forecast = Forecast(run, lease.supervisor.pool.takes_cap_lists)
         trials.step_ms, trials.batch_size = run.medians["step_ms"], self.forecast.first.profile.samples
-        self.job = Job(run.facts, before[0], len(buffers) == 1 and None not in buffers, trials.batch_size)
+        constant, share = len(buffers) == 1 and None not in buffers, run.medians["optimizer_ms"] / trials.step_ms
+        self.job = Job(run.facts, before[0], constant, trials.batch_size, share)
         self._screened[self.default].append(run)
         self.has_profile = True
 
@@ -162,16 +163,16 @@ class _Tuner:
 
     def _try(self, option: Option, leader: Settings, *, adopt: bool = True) -> Settings:
         """The better of `leader` and that change to it."""
-        self._doing, least = option.name, _WORTH_CONSENT if option.changes else EQUAL
+        self._doing, least = option.name, _WORTH_CONSENT if option.changes else 0.0
         variants = list(options.applied(leader, option.variants(leader, self.job), self._held))
         if variants and option.simulated and (predicted := self._predicted(leader, variants)):
             variants, gain = [predicted[0]], predicted[1]
             self._offer(option, variants[0], gain, "predicted")
-            if gain < least or not adopt:
+            if gain < max(least, EQUAL) or not adopt:
                 return leader
             if self._is_late and gain > _CLEAR and (option.changes or self._is_viable(variants[0])):
                 return variants[0]  # the rounds will judge it
-            least = 0.0  # the simulator vouches for it
+            least -= gain  # a duel is noisy, so the prediction counts for as much
         for variant in variants:
             if adopt and self._is_late:
                 self.was_cut_short = True
@@ -247,8 +248,8 @@ class _Tuner:
                         except Failed as failure:
                             self._rejected[arms[index].describe()] = str(failure)
                 self._rounds.append(visits)
-            gains = [self._gain(index) for index in self._standing()]
-            if any(map(_wins, gains)) or max(gain.share for gain in gains) < WORTH_MORE_ROUNDS:
+            largest = max(self._gain(index) for index in self._standing())
+            if _wins(largest) or largest.share < WORTH_MORE_ROUNDS:
                 break
 
     def _standing(self) -> list[int]:
@@ -276,16 +277,16 @@ class _Tuner:
         return paired_gain(baseline, own, 2 * (len(self._arms) - 1))
 
     def _best(self, among: Iterable[int]) -> int:
-        winners = {index: gain.share for index in among if _wins(gain := self._gain(index))}
-        best = max(winners, key=winners.__getitem__, default=0)
-        exact = max(
-            (own for own in winners if self._arms[own] in self._differences), key=winners.__getitem__, default=0
-        )
-        # A change to the result must earn its place against the best that has none.
-        is_needless = (
-            exact and self._arms[best] not in self._differences and self._gain(best, exact).share < _WORTH_CONSENT
-        )
-        return exact if is_needless else best
+        """Of those that beat the default. Each of the search's arms adds to the one before, and takes its place."""
+        winners, best = [index for index in among if _wins(self._gain(index))], 0
+        if self.task.candidates is not None:
+            return max(winners, key=self._gain, default=0)
+        for index in winners:
+            gain, is_exact = self._gain(index, best), self._arms[index] in self._differences
+            # Unless it has lost to that. But a change to the result must earn its place.
+            if not best or (not gain.high < 0 if is_exact else gain.share > _WORTH_CONSENT):
+                best = index
+        return best
 
     def answer(self, cut_short: str) -> Tuning:
         default, forecast, arms, typical = self.default, self.forecast, {}, {}

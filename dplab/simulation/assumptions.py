@@ -16,7 +16,7 @@ def extrapolation(rank: Scheduler) -> str | None:
 def assumptions(basis: Basis, settings: Settings, rank: Scheduler, drawn: int) -> Iterator[str]:
     network, device, own = rank.network, basis.facts.hardware.device, basis.facts.settings
     yield from (*basis.assumptions, *filter(None, [extrapolation(rank)]))
-    if not network.idle and network.contention is ASSUMED_CONTENTION[device]:
+    if not network.idle and network.contention.launch_ms == ASSUMED_CONTENTION[device].launch_ms:
         yield "How much communication slows compute is assumed; lab.calibrate() measures it."
     if not network.idle and network.slower != 1:
         yield f"As in the run, transfers take {network.slower:.2g} times what the link's figures say."

@@ -131,6 +131,10 @@ def _from_buckets(
     tail_ms, work_ms = _tail_ms(tables, ranks), link_fit.undisturbed(measured_ms, nbytes, network)
     # Where the run clearly contradicts its link's figures, the run is right.
     error_ms = link_fit.replay(work_ms, nbytes, network).tail_ms - tail_ms
+    if error_ms > 0 and (late_ms := network.contention.slower_ms):  # a wait for a core, and the least certain of them
+        network = network._replace(contention=replace(network.contention, slower_ms=max(late_ms - error_ms, 0.0)))
+        work_ms = link_fit.undisturbed(measured_ms, nbytes, network)
+        error_ms = link_fit.replay(work_ms, nbytes, network).tail_ms - tail_ms
     if not network.idle and abs(error_ms) > _CLEAR_ERROR * np.median(times["step_ms"].mean(1)):
         for _ in range(2):  # each depends a little on the other
             network = link_fit.refitted(network, work_ms, nbytes, tail_ms)

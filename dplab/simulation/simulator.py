@@ -108,9 +108,9 @@ class Predictor:
                 "This run measured no real link; pass link= a preset such as 'ethernet-10g', a dplab.Link, "
                 "or the result of lab.calibrate()."
             )
-        return Network(
-            link, (link and link.contention) or own.contention, ranks, own.slower if link == own.link else 1.0
-        )
+        if link == own.link:
+            return own._replace(world_size=ranks)
+        return Network(link, (link and link.contention) or own.contention, ranks)
 
     def step_ms(self, settings: Settings, world_size: int | None = None) -> float:
         return self.simulate(settings, self.network(settings, world_size), memory=False).step_ms

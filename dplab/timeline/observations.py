@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dplab.config.settings import Settings
+from dplab.costs.link import Contention, Curve, Link
 from dplab.timeline.memory import Memory
 from dplab.timeline.metadata import Hardware, Parameter, RunMetadata
 
@@ -70,3 +71,19 @@ class Inspection(NamedTuple):
     buffers: int | None  # their checksum, if there are any
     weights: NDArray[np.float64]  # a sample of each tensor
     structure: Structure
+
+
+class Calibration(NamedTuple):
+    curve: Curve
+    contention: Contention
+
+    def link(self, hardware: Hardware) -> Link:
+        return Link.from_curve(
+            self.curve,
+            hardware.world_size,
+            algorithm="ring" if hardware.backend == "gloo" else "best",
+            contention=self.contention,
+            has_reduce_scatter=hardware.backend != "gloo",
+            name=f"the calibrated {hardware.backend} link",
+            source=f"measured: {hardware.describe()}",
+        )

@@ -68,7 +68,8 @@ class Loader:
             raise Refusal("This DataLoader makes its own batches, so batch_size cannot apply; leave it out.")
         self.size = settings.batch_size or data.batch_size or 0
         self.can_repeat = not (self._iterable or data.num_workers)
-        self.collate_fn = data.collate_fn if data.batch_sampler else None
+        self._collates = data.batch_sampler is not None
+        self.collate_fn = data.collate_fn if self._collates else None
         self.orders: list[tuple[int, list[int]]] = []  # for the first epochs: this rank's samples
 
     @property
@@ -88,7 +89,7 @@ class Loader:
         if self._iterable:
             loader = DataLoader(given.dataset, self.size or None, drop_last=given.drop_last, **options)
         else:
-            order: Any = {"batch_sampler": indices} if given.batch_sampler else {"batch_size": None, "sampler": indices}
+            order: Any = {"batch_sampler": indices} if self._collates else {"batch_size": None, "sampler": indices}
             loader = DataLoader(given.dataset, **order, **options)
         for epoch in itertools.count():
             shuffled_as = epoch * self._settings.set_epoch
@@ -102,7 +103,7 @@ class Loader:
                 indices[:], skipped = indices[skipped:], 0
             position = -1
             for position, batch in enumerate(loader):
-                counted = given.batch_sampler and not self._iterable
+                counted = self._collates and not self._iterable
                 yield batch, len(indices[position]) if counted else leading_size(batch) or self.size
             if position < 0:
                 raise Refusal(
@@ -114,7 +115,7 @@ class Loader:
         given, (ranks, rank), seed = self._given, self._place, self._settings.seed
         if self._shuffle is None:  # every rank draws the same batches, and they take turns
             with _seeded(seed + shuffled_as):
-                drawn = list(given.sampler if self.can_resize or not given.batch_sampler else given.batch_sampler)
+                drawn = list(given.sampler if self.can_resize or given.batch_sampler is None else given.batch_sampler)
             every = self._batched(drawn) if self.can_resize else drawn
             return every[rank : len(every) // ranks * ranks : ranks]
         sampler = DistributedSampler[Any](given.dataset, ranks, rank, self._shuffle, seed)

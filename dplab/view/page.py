@@ -15,11 +15,15 @@ td, th { padding: 2px 24px 2px 0; text-align: left; vertical-align: top; }
 """
 
 
-def write_page(path: str | PathLike[str], title: str, style: str, body: Iterable[str]) -> None:
-    """`title` is plain text, and the rest is markup. Scripts in `body` may use Plotly."""
+def write_page(
+    path: str | PathLike[str], title: str, style: str, body: Iterable[str], *, with_plotly: bool = True
+) -> None:
+    """`title` is plain text, and the rest is markup."""
     page = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{html.escape(title)}</title>',
-        f"<style>{style}{_STYLE}</style><script>{get_plotlyjs()}</script><h1>{html.escape(title)}</h1>",
+        f"<style>{style}{_STYLE}</style>",
+        f"<script>{get_plotlyjs()}</script>" if with_plotly else "",
+        f"<h1>{html.escape(title)}</h1>",
         *body,
         "</html>",
     ]

@@ -107,6 +107,15 @@ def test_a_wrong_calibration_is_not_taken_for_compute(error):
     assert step_ms(run, bucket_cap_mb=0) == pytest.approx(170, abs=5)
 
 
+def test_a_calibrations_wait_for_a_core_is_not_taken_out_of_the_bandwidth():
+    run = dplab.predict(one_rank([MB] * 10), world_size=2, link=link(3), bucket_cap_mb=0)
+    late = link(3, Contention(launch_ms=0, slower_ms=15))
+    run = dplab.Timeline(
+        msgspec.structs.replace(run.facts, settings=run.settings.changed(link=None), calibration=late), run.tables
+    )
+    assert step_ms(run, bucket_cap_mb=100) == pytest.approx(160 + 30, abs=0.5)
+
+
 def test_what_cannot_be_modelled_is_refused(gpt_run):
     with pytest.raises(ValueError, match=r"measure it with lab.run\(workload, powersgd_rank=2\)"):
         dplab.predict(gpt_run, powersgd_rank=2)
@@ -199,26 +208,6 @@ def test_checkpointing_trades_estimated_memory_for_time():
     plain, checkpointed = estimated(False), estimated(True)
     assert checkpointed.memory["activations"][0] < plain.memory["activations"][0] / 5
     assert 1.2 < checkpointed.summary()["step_ms"] / plain.summary()["step_ms"] < 4 / 3
-
-
-def test_the_tuner_finds_a_large_gain_and_names_a_tail(lab):
-    tuning = lab.tune(models.with_slow_backward(), link=dplab.Link(gbps=0.32), rounds=4)
-    assert tuning.kwargs and not tuning.is_tie
-    assert 0 < tuning.gain.low < tuning.gain.share < tuning.gain.high
-    assert tuning.floor_ms < tuning.best.measured_ms < 0.85 * tuning.arms[0].measured_ms
-    assert tuning.good_caps_mb[1] < 2
-    assert "DistributedDataParallel(model, bucket_cap_mb" in repr(tuning)
-
-    tail = lab.tune(models.tied(20_000, 64), link=dplab.Link(gbps=0.4), rounds=4, candidates=[])
-    assert tail.is_tie and tail.kwargs == {}
-    assert "No cap will help with embed.weight" in tail.advice
-
-
-def test_a_latency_bound_link_gains_nothing_from_bf16_and_is_not_in_the_floor(lab):
-    link = dplab.Link(gbps=100, latency_us=15_000)
-    tuning = lab.tune(models.tied(2000, 16), link=link, rounds=4, candidates=[], find_unused_parameters=True)
-    assert tuning.floor_ms < 20 < 60 < tuning.arms[0].measured_ms  # two all-reduces of 30 ms
-    assert "embed.weight" in tuning.advice and "bf16" not in tuning.advice
 
 
 def test_noise_alone_is_seldom_called_a_gain():

@@ -61,6 +61,7 @@ def profiled_collectives(workload, rank, device, **options):
 
 def gloo_events(profile):
     sizes = {"float": 4, "double": 8, "int": 4, "long int": 8, "c10::BFloat16": 2, "c10::Half": 2}
+    sizes["unsigned char"] = 1
 
     def nbytes(event):
         return torch.Size(event.shapes()[0]).numel() * sizes[event.dtypes()[0]] if event.shapes() else 0

@@ -196,9 +196,9 @@ def test_the_tune_button_applies_its_result(lab, opened):
     board = opened(lab, models.wide(), link=dplab.Link(gbps=1))
     board.buttons["Tune"].click()
     run = board.wait()
-    assert run.settings.ddp_kwargs() == (tuning := board.stream.tuning).kwargs
+    assert run.settings.training_kwargs() == (tuning := board.stream.tuning).settings
     assert "with no communication" in page.status(board)
-    assert tuning.is_tie or f"<code>{tuning.call}</code><button>Copy" in page.status(board)
+    assert tuning.is_tie or "<button>Copy" in page.status(board)
 
 
 def test_the_slider_works_on_a_saved_run(gpt_run, opened, tmp_path):

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from dplab.errors import BAD_CONNECTION, WorkerError, WorkloadError
+from dplab.errors import BAD_CONNECTION, Hang, WorkerError, WorkloadError
 from dplab.runtime.controller.process import WorkerProcess
 from dplab.runtime.protocol import Failed
 from dplab.tracing.progress import Position
@@ -14,6 +14,7 @@ from dplab.tracing.progress import Position
 _STEP_PHASES = ("report", "data", "forward", "backward", "sync", "clip", "optimizer", "rebuild")
 _FRAME = re.compile(r'^( *)File "(.+)", line (\d+),? in (.+)\n(?!\1  )', re.MULTILINE)
 _OWN_FRAME = re.compile(r"dplab/(runtime|tracing|training)/|runpy|threading")
+_WAITING = re.compile(r"torch/(distributed|autograd|cuda)/|\.wait\(")
 _LESS_MEMORY = "Use a smaller batch (with accumulate= to make up for it), a smaller model, or fewer ranks."
 
 
@@ -52,14 +53,27 @@ def died(worker: WorkerProcess, position: Position, last_output: Sequence[str]) 
     return WorkerError("\n\n".join(parts), worker.rank)
 
 
-def hung(workers: Sequence[WorkerProcess], positions: Sequence[Position], timeout_s: float) -> WorkerError:
+def waits_for_peers(file: str, line: int) -> bool:
+    """By the innermost frame of a rank's stack."""
+    return bool(_WAITING.search(f"{file} {linecache.getline(file, line)}"))
+
+
+def _is_busy(worker: WorkerProcess) -> bool:
+    innermost = _FRAME.search(worker.stack().split("\n\n")[-1].replace("\n", "\n\n"))  # the main thread comes last
+    return not (innermost and waits_for_peers(innermost[2], int(innermost[3])))
+
+
+def hung(workers: Sequence[WorkerProcess], positions: Sequence[Position], timeout_s: float) -> Hang:
     """`workers` are those that have not answered."""
     stopped = [worker for worker in workers if worker.is_stopped()]
     culprit = min(stopped or workers, key=lambda worker: positions[worker.rank][:2])
     own = positions[culprit.rank]
+    all_stuck = not stopped and len(workers) == len(positions) > 1 and all(other[:2] == own[:2] for other in positions)
+    if all_stuck and 0 < len(busy := list(filter(_is_busy, workers))) < len(workers):
+        culprit, all_stuck = busy[0], False
     if stopped:
         verdict = f"Rank {culprit.rank} is stopped (SIGSTOP) {_where(own)}."
-    elif len(workers) == len(positions) > 1 and all(other[:2] == own[:2] for other in positions):
+    elif all_stuck:
         verdict = f"All ranks are stuck {_where(own)}."
     else:
         verdict = f"Rank {culprit.rank} is behind, {_where(own)}."
@@ -70,7 +84,8 @@ def hung(workers: Sequence[WorkerProcess], positions: Sequence[Position], timeou
     ]
     header = " ".join([f"No progress for {timeout_s:g} s.", verdict, *others[:3]])
     remedy = BAD_CONNECTION if own.phase == "connecting" else "If it is only slow, raise timeout_s."
-    return WorkerError(f"{header} {remedy}\n\nRank {culprit.rank}'s {_stacks(culprit.stack())}", culprit.rank)
+    message = f"{header} {remedy}\n\nRank {culprit.rank}'s {_stacks(culprit.stack())}"
+    return Hang(message, culprit.rank, verdict, has_culprit=not all_stuck)
 
 
 def different_models(signatures: Sequence[dict[str, str]]) -> WorkloadError | None:

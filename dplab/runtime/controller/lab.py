@@ -1,7 +1,6 @@
 """The Lab: warm worker processes, one for each rank."""
 
 import io
-import pickle
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -197,7 +196,7 @@ class Lab:
         timeout_s = checks.amount("timeout_s", timeout_s, "seconds")
         pickled = pack(function, "The function")
         with self._lease("lab.call took the workers") as lease:
-            return [pickle.loads(result) for result in lease.ask(protocol.Call(pickled), timeout_s)]
+            return lease.call(protocol.Call(pickled), timeout_s)
 
     def close(self) -> None:
         for background in list(BACKGROUND):

@@ -91,15 +91,17 @@ class WorkerProcess:
 
     def stack(self) -> str:
         """faulthandler's dump: of this moment if the process lives, else of its crash, if any."""
+        earlier = 0
         if self.exit_code() is None:
+            earlier = os.fstat(self._stack.fileno()).st_size
             self._process.send_signal(signal.SIGUSR1)
             self._process.send_signal(signal.SIGCONT)
             for _ in range(25):
                 written = os.fstat(self._stack.fileno()).st_size
                 time.sleep(0.02)
-                if written and written == os.fstat(self._stack.fileno()).st_size:
+                if earlier < written == os.fstat(self._stack.fileno()).st_size:
                     break
-        return os.pread(self._stack.fileno(), 2**20, 0).decode(errors="replace")
+        return os.pread(self._stack.fileno(), 2**20, earlier).decode(errors="replace")
 
     def kill(self) -> None:
         if self.exit_code() is None:

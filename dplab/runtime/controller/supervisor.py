@@ -1,6 +1,7 @@
 """Keeps the workers warm and replaces broken ones. One caller at a time holds them, by a lease."""
 
 import contextlib
+import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -135,6 +136,9 @@ class WorkerLease:
         self.supervisor.replace_pool()
         self.supervisor.pool.connect(self.listen, progress=False)
 
+    def call(self, command: protocol.Call, timeout_s: float) -> list[Any]:
+        return [pickle.loads(result) for result in self.ask(command, timeout_s)]
+
     def inspect(self) -> list[Inspection]:
         return self.ask(protocol.Inspect(), Settings.timeout_s)
 
@@ -153,16 +157,7 @@ class WorkerLease:
             raise ValueError(
                 "One rank has no link to measure; use Lab(world_size=2), or a preset or nccl-tests output."
             )
-        curve, contention = self.ask(protocol.Calibrate(), Settings.timeout_s)[0]
-        self.supervisor.calibration = Link.from_curve(
-            curve,
-            hardware.world_size,
-            algorithm="ring" if hardware.backend == "gloo" else "best",
-            contention=contention,
-            has_reduce_scatter=hardware.backend != "gloo",
-            name=f"the calibrated {hardware.backend} link",
-            source=f"measured: {hardware.describe()}",
-        )
+        self.supervisor.calibration = self.ask(protocol.Calibrate(), Settings.timeout_s)[0].link(hardware)
         return self.supervisor.calibration
 
     def collector(self, settings: Settings, window: int | None = None) -> Collector:

@@ -1,12 +1,16 @@
 """Measuring the real all-reduce: alone, in a queue, and beside compute."""
 
 import statistics
+import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dplab.costs.link import Contention, Curve, bus_factor
+from dplab.recording.writer import clock_name
 from dplab.runtime.worker.rank_context import RankContext
+from dplab.timeline.observations import Calibration
 from dplab.tracing.clocks import Timestamp
 from dplab.tracing.collectives.timers import Collective, GlooTimer, NcclTimer
 from dplab.training.futures import Future
@@ -19,6 +23,22 @@ _MS_FOR_EACH_SIZE = 60.0
 _SMALL = 64 * 1024
 _QUEUE = 6
 _PAIRS = 9
+_CLOCK_SAMPLES = 31
+
+
+def clock_offsets_s(device: torch.device) -> list[float]:
+    """How far each rank's clock is ahead of rank 0's. A small all-reduce ends on all ranks at about the same time."""
+    names: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(names, clock_name())
+    if len(set(names)) == 1:
+        return [0.0] * len(names)
+    ends = torch.zeros(len(names), _CLOCK_SAMPLES, dtype=torch.float64)
+    for sample in range(_CLOCK_SAMPLES):
+        dist.all_reduce(one := torch.ones(1, device=device))
+        one.item()
+        ends[dist.get_rank(), sample] = time.perf_counter()
+    dist.all_reduce(ends := ends.to(device))
+    return (ends - ends[0]).median(1).values[[names.index(own) for own in names]].tolist()
 
 
 class _Bench:
@@ -30,7 +50,7 @@ class _Bench:
         # Enough matrices that the compute, like a backward pass, does not live in the cache.
         self._matrices = torch.ones(4 if context.device.type == "cuda" else 48, side, side, device=context.device)
         self._product = torch.empty(side, side, device=context.device)
-        self._turn = 0
+        self._turn, self._offset_s = 0, clock_offsets_s(context.device)[dist.get_rank()]
         self._timer = (
             NcclTimer(context.clock, context.device) if context.backend == "nccl" else GlooTimer(context.clock)
         )
@@ -55,7 +75,9 @@ class _Bench:
         clock = self.context.clock
         for mark in marks:
             clock.wait(mark)
-        times = torch.tensor([clock.read(mark) for mark in marks], dtype=torch.float64, device=self.context.device)
+        times = torch.tensor(
+            [clock.read(mark) - self._offset_s for mark in marks], dtype=torch.float64, device=self.context.device
+        )
         dist.all_reduce(times, dist.ReduceOp.MAX)
         self.context.progress.pulse()
         clock.align()
@@ -95,7 +117,7 @@ class _Bench:
         return statistics.mean(done - ready for ready, done in zip(edges[::2], edges[1::2], strict=True))
 
 
-def calibrate(context: RankContext) -> tuple[Curve, Contention]:
+def calibrate(context: RankContext) -> Calibration:
     bench = _Bench(context)
     alone_ms: dict[int, float] = {}
     queued: dict[int, float] = {}
@@ -108,7 +130,7 @@ def calibrate(context: RankContext) -> tuple[Curve, Contention]:
         # Any more than one further latency is a wait for the scheduler, which `slower_ms` already counts.
         queued[nbytes] = min(in_queue_ms, alone_ms[nbytes] + min(alone_ms.values())) / alone_ms[nbytes]
         nbytes *= 4
-    return tuple(alone_ms.items()), _contention(bench, alone_ms, tuple(queued.items()))
+    return Calibration(tuple(alone_ms.items()), _contention(bench, alone_ms, tuple(queued.items())))
 
 
 def _typical_ms(bench: _Bench, nbytes: int, count: int) -> float:
@@ -135,6 +157,6 @@ def _contention(bench: _Bench, alone_ms: dict[int, float], queued: Curve) -> Con
         return max(statistics.median(lost), 0.0), max(statistics.median(slower), 0.0)
 
     (small_lost, slower_ms), (large_lost, _) = cost_ms(small, 12), cost_ms(large, 3)
-    sent_mib = max(large - small, 1) * bus_factor("all_reduce", bench.context.world_size) / MIB
+    sent_mib = max(large - small, 1) * bus_factor("all_reduce", dist.get_world_size()) / MIB
     per_mib = max(large_lost - small_lost, 0.0) / sent_mib
     return Contention(launch_ms=small_lost, lost_ms_per_mib=per_mib, slower_ms=slower_ms, queued=queued)

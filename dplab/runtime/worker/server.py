@@ -85,11 +85,12 @@ class Server:
                     return None
                 torch.save(weights, saved := io.BytesIO())
                 return saved.getvalue()
-            case protocol.Call(pickled):
+            case protocol.Call(pickled, with_context):
                 self.context.progress.enter("loading")
                 function = self._code.unpack(pickled)
                 self.context.progress.enter("call")
-                return cloudpickle.dumps(function(self.context.rank, self.context.device))
+                context = self.context
+                return cloudpickle.dumps(function(context) if with_context else function(context.rank, context.device))
 
     def _send(self, message: object, *, eager: bool) -> None:
         pickled = pickle.dumps(message)

@@ -1,0 +1,1 @@
+"""`dplab doctor`: whether a machine is healthy, and whether dplab measures rightly on it."""
