@@ -143,3 +143,9 @@ def test_a_file_without_a_link_is_refused(text, tmp_path):
         (tmp_path / "box.json").write_text(text)
     with pytest.raises(ValueError, match="dplab doctor --out"):
         dplab.Settings(link=tmp_path / "box.json")
+
+
+@pytest.mark.gpu
+def test_this_boxs_gpus_pass():
+    ended = subprocess.run([sys.executable, *DOCTOR[:-1], "--device=cuda"], capture_output=True, text=True)
+    assert failed(json.loads(ended.stdout)) == {} and ended.returncode == 0

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dplab
 from dplab.timeline.lookups import Lookups
+from dplab.tracing import torch_private
 
 VOCABULARY = 60
 
@@ -287,3 +288,32 @@ def test_a_recording_shows_it_and_the_diagnosis_offers_it_where_it_pays(lab, tmp
         return " ".join(own.fix for own in dplab.diagnose(dplab.predict(run, link=dplab.Link(gbps=0.2))))
 
     assert "dplab.split_embeddings(model)" in fixes(plain) and "split_embeddings" not in fixes(split)
+
+
+@pytest.fixture(scope="module")
+def nccl_lab():
+    with dplab.Lab(2, "cuda", "nccl") as lab:
+        yield lab
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu_too(nccl_lab, case):
+    check_case(nccl_lab, case)
+
+
+@pytest.mark.gpu
+def test_backward_never_waits_for_the_gpu_and_forward_only_for_the_lookups(nccl_lab):
+    def train(rank, device):
+        net = dplab.split_embeddings(Net(padding_idx=0).to(device))
+        net.body.register_forward_hook(lambda *_: torch.cuda._sleep(400_000_000))
+        model, tokens = DistributedDataParallel(net), torch.arange(8, device=device).view(2, 4)
+        torch_private.stop_logger_synchronising(model)
+        for _ in range(3):
+            torch.cuda.synchronize()
+            loss = language_loss(model, tokens)
+            forward_ended = torch.cuda.current_stream().record_event()
+            loss.backward()
+        return forward_ended.query()
+
+    assert nccl_lab.call(train) == [False, False]
