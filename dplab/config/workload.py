@@ -15,7 +15,7 @@ class Workload:
     """A model, its data and its loss, defined in a cell and sent to every rank.
 
     model:      a function that returns an nn.Module, or an instance, which is copied.
-    data:       a Dataset or DataLoader, which is shared out among the ranks, or a function (rank, index) -> batch.
+    data:       a Dataset or DataLoader, or a function (rank, index) -> batch. An iterable one must shard itself.
     loss:       (model, batch) -> scalar tensor. `model` is the wrapped model.
     optimizer:  parameters -> Optimizer. The default is AdamW at its own defaults.
     batch_size: per rank and micro-batch. For a data function it only counts the samples.

@@ -1,5 +1,6 @@
 """What a GPU holds, and how fast it is. docs/planning.md gives each figure's source."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -97,5 +98,7 @@ def as_gpu(gpu: object) -> Gpu:
 
 
 def gpu_called(device_name: str) -> Gpu | None:
-    """One of the same generation, by the name that CUDA gives it."""
-    return next((gpu for name, gpu in reversed(GPUS.items()) if name[:4] in device_name.lower()), None)
+    """By the name that CUDA gives it; of its generation, the most alike."""
+    words = set(re.findall(r"[a-z0-9]+", device_name.lower().replace("nvl", "pcie")))
+    alike = [name for name in GPUS if name.partition("-")[0] in words]
+    return GPUS[max(alike, key=lambda name: (name.partition("-")[2] in words, name))] if alike else None

@@ -73,7 +73,11 @@ class Examination:
         ]
 
     def _connection(self, pair: tuple[int, int]) -> topology.Connection:
-        return topology.connection(self._places[pair[0]], self._places[pair[1]], self._backend)
+        """The link that the user expects is the one between hosts, if there are several."""
+        one, other = (self._places[rank] for rank in pair)
+        found = topology.connection(one, other, self._backend)
+        is_outermost = one.host != other.host or len(set(self._hardware.hosts)) == 1
+        return found._replace(gbps=self._expected.gbps) if self._expected and is_outermost else found
 
     def _pairs_stage(self) -> list[Check]:
         gbps = speeds.pair_gbps(self._context, topology.turns(self._places))
@@ -86,7 +90,7 @@ class Examination:
 
     def _all_reduce_stage(self) -> list[Check]:
         link = self.report.link = calibrate(self._context).link(self._hardware)
-        slowest = min(self._connections.values(), key=lambda own: own.gbps)
+        slowest = topology.slowest_for_all(self._places, self._connections.values())
         if self._backend == "gloo":  # whose ranks send on their host's cores, and sum on them
             crowding = max(from_all(self._hardware.hosts.count(self._places[dist.get_rank()].host) / cores()))
             slowest = slowest._replace(gbps=slowest.gbps / max(crowding, 1))

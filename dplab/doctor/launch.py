@@ -53,6 +53,10 @@ def _hang(stage: str, what: str, ranks: list[int]) -> Check:
     return Check("hang", "failed", f"A hang at {stage}: {what}", _STUCK_RANK if ranks else BAD_CONNECTION, ranks)
 
 
+def _crash(cause: str, rank: int) -> Check:
+    return Check("ranks", "failed", cause, "see that rank's own error, on stderr.", [rank])
+
+
 _examination = cache(Examination)  # a rank's, through all stages
 
 
@@ -86,8 +90,7 @@ def in_a_lab(world_size: int | None, device: str | None, expected: Link | None, 
         return _ended_by(report, stage, failure)
     except WorkerError as error:
         print(error, file=sys.stderr)
-        remedy = "the rank's own error is printed above."
-        return _ended_by(report, stage, Check("ranks", "failed", str(error).splitlines()[0], remedy, [error.rank]))
+        return _ended_by(report, stage, _crash(str(error).splitlines()[0], error.rank))
     report.checks.append(_NO_HANG)
     return report
 
@@ -116,7 +119,13 @@ class _Watchdog:
 
     def begin(self, stage: str, report: Report) -> None:
         self._stage, self._report = stage, report
-        self._deadline = time.monotonic() + max(self._timeout_s, SLOWEST_CONNECTION_S * (stage == _START))
+        self._deadline = time.monotonic() + max(self._timeout_s, 2 * SLOWEST_CONNECTION_S * (stage == _START))
+
+    def report_error(self, error: Exception) -> None:
+        """Only the first: the others' errors follow from it."""
+        if self._store.add("asked", 1) == 1:
+            cause = f"Rank {self._rank} failed: {type(error).__name__}: {error}".splitlines()[0]
+            self._publish(_ended_by(self._report, self._stage, _crash(cause, self._rank)))
 
     def _watch(self) -> None:
         seen = self.shared.snapshot()
@@ -149,11 +158,15 @@ def as_rank(device: str | None, expected: Link | None, timeout_s: float, publish
     """One rank publishes the report. After a hang it then ends, and torchrun ends the others."""
     store = next(dist.rendezvous("env://", timeout=timedelta(seconds=10 * SLOWEST_CONNECTION_S)))[0]
     watchdog = _Watchdog(store, timeout_s, publish)
-    with _nccl_logging():
-        examination = Examination(join_launched_job(device, watchdog.shared, store), expected)
-        for stage in STAGES:
-            watchdog.begin(stage, examination.report)
-            examination.run(stage)
+    try:
+        with _nccl_logging():
+            examination = Examination(join_launched_job(device, watchdog.shared, store), expected)
+            for stage in STAGES:
+                watchdog.begin(stage, examination.report)
+                examination.run(stage)
+    except Exception as error:
+        watchdog.report_error(error)
+        raise
     watchdog.done.set()
     watchdog.thread.join()
     examination.report.checks.append(_NO_HANG)

@@ -5,8 +5,8 @@ import re
 import shutil
 import socket
 import subprocess
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import combinations, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -59,8 +59,10 @@ def own_place(gpu_uuid: str | None) -> Place:
 
 
 def _ethernet_gbps() -> float:
-    """Of the fastest interface that is up. Which one the job uses is part of what is checked."""
-    return max((own.speed for own in psutil.net_if_stats().values() if own.isup), default=0) / 1e3
+    """Of the fastest interface that is up. A virtual one's rate is made up, so it counts only if there is no other."""
+    rates = {name: own.speed / 1e3 for name, own in psutil.net_if_stats().items() if own.isup and own.speed}
+    physical = [rate for name, rate in rates.items() if Path("/sys/class/net", name, "device").exists()]
+    return max(physical or rates.values(), default=0.0)
 
 
 def connection(one: Place, other: Place, backend: str) -> Connection:
@@ -76,6 +78,15 @@ def connection(one: Place, other: Place, backend: str) -> Connection:
         return Connection(f"NVLink ({path})", int(path[2:]) * _NVLINK_GBPS)
     gbps = min(one.pcie_gbps, other.pcie_gbps) / (1 + (path in _THROUGH_THE_CPU))
     return Connection("an unknown path", 0.0) if path == "X" else Connection(f"PCIe ({path})", gbps)
+
+
+def slowest_for_all(places: Sequence[Place], connections: Iterable[Connection]) -> Connection:
+    """An all-reduce uses a port for each of a host's ranks at once."""
+    ranks = Counter(own.host for own in places)
+    ports = min(sum(sorted(own.infiniband_gbps)[-ranks[own.host] :]) for own in places)
+    return min(
+        (own._replace(gbps=ports) if own.name == "InfiniBand" else own for own in connections), key=lambda own: own.gbps
+    )
 
 
 def turns(places: Sequence[Place]) -> list[list[tuple[int, int]]]:

@@ -12,7 +12,7 @@ from dplab.timeline.metadata import Hardware
 from dplab.units import GIB, format_bytes, format_number
 
 _OF_PEERS = {"cuda": 0.85, "cpu": 0.65}  # healthy GPUs differ by about 5%, and shared cores by far more
-_OF_DATA_SHEET = 0.5
+_OF_DATA_SHEET = 0.45
 _OF_TOPOLOGY, _OF_LIKE_PAIRS = 0.25, 0.5
 _PAIRS_NAMED = 4
 _SLOW_DEVICE = {
@@ -26,7 +26,10 @@ _SLOW_LINK = {
     "InfiniBand": "see `ibstat` for the ports' rates, check NCCL_IB_HCA, and load nvidia-peermem for GPUDirect.",
     "loopback": "see `tc qdisc show dev lo` for a rate limit, and `top` for other work on the cores, which gloo needs.",
 }
-_SLOW_NETWORK = "name the fast interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, and test it with iperf3."
+_SLOW_NETWORK = (
+    "name the fast interface in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, and test it with iperf3. "
+    "If it is meant to be this slow, name it with --link."
+)
 
 
 def device_speed(name: str, values: Sequence[float], hardware: Hardware) -> Check:

@@ -44,6 +44,7 @@ def wrapping_code(settings: Settings, structure: Structure) -> str:
         source.body.append(
             f"model.forward = torch.autocast({device}, torch.{FULL_DTYPES[settings.autocast]})(model.forward)"
         )
+        source.remarks.append("A loss outside the model belongs under the same torch.autocast.")
         source.remarks += ["fp16 needs a torch.GradScaler."] * (settings.autocast == "fp16")
     (_shard if settings.spec.sharder else _replicate)(source, settings)
     if settings.fused_optimizer:
@@ -51,7 +52,8 @@ def wrapping_code(settings: Settings, structure: Structure) -> str:
     if settings.max_grad_norm:
         source.remarks.append(f"Clip the gradients' norm to {settings.max_grad_norm:g}.")
     if settings.batch_size:
-        source.remarks.append(f"Give each rank micro-batches of {settings.batch_size:,}.")
+        alone = ", and do not accumulate" * (settings.accumulate == 1)
+        source.remarks.append(f"Give each rank micro-batches of {settings.batch_size:,}{alone}.")
     if settings.accumulate > 1:
         quiet = "`model.set_requires_gradient_sync(False)`" if settings.spec.sharder else "`with model.no_sync():`"
         under = f", all but the last under {quiet}" if settings.no_sync else ", each with its own reduction"

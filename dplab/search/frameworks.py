@@ -27,7 +27,7 @@ def _ddp(settings: Settings) -> dict[str, Any]:
 
 
 def _accumulation(settings: Settings) -> int | None:
-    return settings.accumulate if settings.accumulate > 1 else None
+    return settings.accumulate if settings.accumulate > 1 or settings.batch_size else None
 
 
 def trainer(settings: Settings, optimizer: str) -> str:
@@ -88,6 +88,10 @@ def in_frameworks_words(settings: Settings, with_one_cap: Settings, optimizer: s
     yield f"  Lightning:  {lightning(settings)}"
     if missing := " or ".join(name for name, used in lacking.items() if used):
         yield f"  Trainer has no argument for {missing}."
+    if settings.batch_size:
+        yield f"  Under the others, give the DataLoader batch_size={settings.batch_size}."
+    if not settings.forward_sync_buffers:
+        yield "  Under this name, buffers are not copied at the start either: build them from one seed on all ranks."
     if hooked:
         yield "  The others' communication hooks need NCCL."
     if settings.compile:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dplab.config.settings import Settings
+from dplab.config.strategies import DDP_OPTIONS
 from dplab.errors import Abandoned, WorkerError
 from dplab.timeline.metrics import Floats
 from dplab.timeline.timeline import Timeline
@@ -25,10 +26,17 @@ _VISIT_MS = 400.0
 _VISITS_IN_BUDGET = 150
 _FEWEST_STEPS, _MOST_STEPS = 2, 50
 _STEPS_COMPARED = 4
+_CHANGED_IN_PLACE = DDP_OPTIONS | {"batch_size", "accumulate", "no_sync", "fused_optimizer", "split_embeddings",
+                                   "autocast", "compile", "gradient_dtype", "powersgd_rank"}  # fmt: skip
 _PATIENCE_S = 0.5
 _HANG_S, _HANG_STEPS = 60.0, 50
 # Of the distance that training has moved the weights. Rounding gives a tenth of that, and a wrong gradient far more.
 _TOLERANCE = {False: 1e-3, True: 3e-2}  # by whether it computes or sends in 16 bits
+
+
+def _model_of(settings: Settings) -> dict[str, object]:
+    """The settings that a rank cannot change on the model that it has."""
+    return {name: own for name, own in settings.training_kwargs().items() if name not in _CHANGED_IN_PLACE}
 
 
 class Failed(Exception):
@@ -36,7 +44,7 @@ class Failed(Exception):
 
 
 class WeightCheck(NamedTuple):
-    largest: float  # difference from the default's weights; NaN if the default's own differ from run to run
+    largest: float  # difference from the default's weights; NaN if those do not move, or differ from run to run
     differ: bool
 
 
@@ -53,7 +61,7 @@ class Trials:
         self._started, self._budget_s = time.monotonic(), budget_s or math.inf
         self._visit_ms = min(_VISIT_MS, 1e3 * self._budget_s / _VISITS_IN_BUDGET)
         self._built: Settings | None = None
-        self._reference: tuple[Floats, Floats] | None = None
+        self._references: dict[Settings, tuple[Floats, Floats]] = {}
         self.step_ms = math.inf  # under the default
         self.batch_size = 0
 
@@ -87,8 +95,7 @@ class Trials:
         self._built = settings
 
     def run(self, settings: Settings, untraced_steps: int | None = None) -> Timeline:
-        # A rank takes other batches, optimizers and wrappers for the model that it has, unless that is cut up.
-        if not self._built or self._built.strategy != settings.strategy or settings.spec.stage:
+        if not self._built or settings.spec.stage or _model_of(self._built) != _model_of(settings):
             self.build(settings)
         if self.step_ms < math.inf and not settings.compile:  # a candidate that hangs should not cost ten minutes
             patience_s = max(_HANG_S, _HANG_STEPS * self.step_ms * self.work(settings) / 1e3)
@@ -111,17 +118,18 @@ class Trials:
 
     def check_weights(self, settings: Settings) -> WeightCheck:
         """After a few steps from fresh weights."""
-        self._reference = start, end = self._reference or self._trained(self.default)
-        tolerance = _TOLERANCE[bool(settings.half or settings.gradient_dtype)] * np.abs(end - start).sum()
+        default, regroups = self.default, settings.batch_size != self.default.batch_size
+        if regroups:  # rounding to 16 bits would hide what that can change
+            default, settings = (own.changed(autocast=None, gradient_dtype=None) for own in (default, settings))
         with self._surviving(settings):
+            start, end = self._references[default] = self._references.get(default) or self._trained(default)
             differences = np.abs(self._trained(settings)[1] - end)
-        if differences.sum() <= tolerance:
-            return WeightCheck(float(differences.max()), differ=False)
-        if np.abs(self._trained(self.default)[1] - end).sum() <= tolerance / 2:
-            return WeightCheck(float(differences.max()), differ=True)
-        return WeightCheck(
-            math.nan, differ=settings.batch_size != self.default.batch_size
-        )  # the rest is exact by design
+            tolerance = _TOLERANCE[bool(settings.half or settings.gradient_dtype)] * np.abs(end - start).sum()
+            if differences.sum() < tolerance:
+                return WeightCheck(float(differences.max()), differ=False)
+            if np.abs(self._trained(default)[1] - end).sum() < tolerance / 2:
+                return WeightCheck(float(differences.max()), differ=True)
+        return WeightCheck(math.nan, differ=regroups)  # the rest is exact by design
 
     def _trained(self, settings: Settings) -> tuple[Floats, Floats]:
         self.build(settings)

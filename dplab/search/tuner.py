@@ -170,8 +170,11 @@ class _Tuner:
             self._offer(option, variants[0], gain, "predicted")
             if gain < max(least, EQUAL) or not adopt:
                 return leader
-            if self._is_late and gain > _CLEAR and (option.changes or self._is_viable(variants[0])):
-                return variants[0]  # the rounds will judge it
+            # The rounds judge a few percent far better than a duel does, and an exact change risks nothing.
+            if not option.changes:
+                return variants[0] if self._is_viable(variants[0]) else leader
+            if self._is_late and gain > _CLEAR:
+                return variants[0]
             least -= gain  # a duel is noisy, so the prediction counts for as much
         for variant in variants:
             if adopt and self._is_late:
@@ -233,8 +236,8 @@ class _Tuner:
     def _arms(self) -> list[Settings]:
         if self.task.candidates is not None:
             return [self.default, *self._finalists]
-        others = [] if self.was_cut_short else [*self._finalists, self._exact]
-        return list(dict.fromkeys([self.default, *others, self._leader]))
+        others = [] if self.was_cut_short else self._finalists
+        return list(dict.fromkeys([self.default, *others, self._exact, self._leader]))
 
     def _confirm(self) -> None:
         self._doing, shuffler = "confirming", random.Random(self.default.seed)

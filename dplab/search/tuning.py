@@ -63,7 +63,9 @@ class Tuning:
     @property
     def settings(self) -> dict[str, Any]:
         """For `lab.run(workload, **settings)`. The link and the seed are not among them."""
-        return self.best.settings.training_kwargs()
+        best, default = self.best.settings, self.arms[0].settings
+        undone = {name: getattr(best, name) for name in default.training_kwargs()}
+        return undone | best.training_kwargs()
 
     @property
     def kwargs(self) -> dict[str, Any]:
@@ -106,7 +108,7 @@ class Tuning:
 
     def _verdict(self) -> str:
         default, best = self.arms[0], self.best
-        if self.is_tie and self.cut_short and any(math.isnan(arm.gain.low) for arm in self.arms[1:] or [best]):
+        if self.is_tie and self.cut_short and all(math.isnan(arm.gain.low) for arm in self.arms[1:]):
             return "Nothing has been shown to be faster than torch's default yet."
         if self.is_tie and max(arm.gain.share for arm in self.arms) >= WORTH_MORE_ROUNDS:
             return (
@@ -134,7 +136,7 @@ class Tuning:
         if (difference := self.best.weights_difference) is None:
             return f"As allowed, it {', and '.join(changes)}." if changes else "Its weights were not compared."
         if math.isnan(difference):
-            return "Its weights could not be compared, since the default's own differ from run to run."
+            return "Its weights could not be compared, since the default's own did not move, or differ from run to run."
         return (
             f"After a few steps its weights are the default's, to {difference:.0e}."
             if difference

@@ -19,6 +19,7 @@ ALL_GATHER_METHODS = ("allgather", "allgather_coalesced", "_allgather_base", "al
 REDUCE_SCATTER_METHODS = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
                           "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced")  # fmt: skip
 DispatchMode = TorchDispatchMode
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 JOIN_HOOK = torch.nn.parallel.distributed._DDPJoinHook
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 COMPILER_CALLBACKS: Any = torch._dynamo.callback_handler
@@ -261,7 +262,7 @@ def is_joinable(ddp: DistributedDataParallel) -> bool:
 def changes_weights_in_step(ddp: DistributedDataParallel) -> bool:
     """Before backward has returned."""
     in_backward = any(hasattr(own, "_in_backward_optimizers") for own in ddp.module.parameters())
-    return in_backward or ddp.mixed_precision is not None or "hook_with_zero" in hook_of(ddp)
+    return in_backward or ddp.mixed_precision is not None
 
 
 def is_sharded(module: torch.nn.Module) -> bool:

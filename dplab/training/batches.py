@@ -61,6 +61,12 @@ class Batches:
         if not self.loader or self.loader.can_repeat:
             self._next, self.taken = self._starting_at(index), index
 
+    def resume(self) -> None:
+        """For more steps after a pause. What workers have loaded meanwhile would hide how slow they are."""
+        self._repeating = self.ran_out = False
+        for _ in range(self.loader.prefetched if self.loader and self.taken else 0):
+            self._next()
+
     def _starting_at(self, index: int) -> Callable[[], tuple[Any, int]]:
         if self.loader:
             return self.loader.batches(index).__next__

@@ -66,6 +66,7 @@ class Job:
         if settings.fused_optimizer != self.settings.fused_optimizer:
             self.optimizer = None
         self.settings = settings
+        self.batches.resume()
 
     def find_parameters(self) -> None:
         """Again after wrapping: FSDP replaces them by shards, and a stale list would keep the whole model alive."""

@@ -66,6 +66,10 @@ class Loader:
         self.can_resize = data.batch_size is not None
         if settings.batch_size and not self.can_resize:
             raise Refusal("This DataLoader makes its own batches, so batch_size cannot apply; leave it out.")
+        samplers = data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None)
+        if self._shuffle is None and any(getattr(own, "num_replicas", 1) > 1 for own in samplers):
+            raise Refusal("This sampler already takes one rank's share, the same on all; pass one for a single GPU.")
+        self.prefetched = data.num_workers * (data.prefetch_factor or 0)
         self.size = settings.batch_size or data.batch_size or 0
         self.can_repeat = not (self._iterable or data.num_workers)
         self._collates = data.batch_sampler is not None

@@ -17,7 +17,7 @@ from dplab.timeline.observations import ModelDescription
 from dplab.tracing.torch_private import ignored_by_ddp, whole_shape
 from dplab.training.batches import map_tensors
 from dplab.training.blocks import find_blocks
-from dplab.training.embeddings.split import hidden_names, is_split
+from dplab.training.embeddings.split import hidden_names
 from dplab.training.embeddings.tables import embeddings_of
 from dplab.units import FULL_DTYPES, dtype_name
 
@@ -41,8 +41,7 @@ def build_module(workload: Workload) -> nn.Module:
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters whose gradients are averaged, in the order of definition."""
-    ignored = ignored_by_ddp(module)
-    ignored -= hidden_names(module) if ignored and is_split(module) else set()
+    ignored = ignored_by_ddp(module) - hidden_names(module)
     return {name: p for name, p in module.named_parameters() if p.requires_grad and name not in ignored}
 
 

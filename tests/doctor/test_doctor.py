@@ -8,6 +8,7 @@ import pytest
 from support import hosts
 
 import dplab
+from dplab.costs.gpus import GPUS, gpu_called
 from dplab.doctor import topology, verdicts
 from dplab.doctor.topology import Connection, Place
 from dplab.timeline.metadata import Hardware
@@ -123,6 +124,27 @@ def test_nccls_transport_is_read_from_its_log(via, over, verdict, tmp_path, monk
     monkeypatch.setenv("NCCL_DEBUG_FILE", f"{tmp_path}/%p")
     (tmp_path / str(os.getpid())).write_text(f"box:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] {via}\n")
     assert verdicts.transport(topology.nccl_transports(), [Connection(over, 1)], "nccl").verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100-80gb"),
+        ("NVIDIA H100 NVL", "h100-pcie"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_a_gpu_is_known_by_its_name(name, kind):
+    assert gpu_called(name) is GPUS.get(kind)
+
+
+def test_an_all_reduce_across_nodes_should_use_every_port():
+    places = [Place(f"node {rank // 8}", GIB, infiniband_gbps=(400,) * 8 + (100,)) for rank in range(16)]
+    assert (
+        topology.slowest_for_all(places, [Connection("NVLink (NV18)", 3600), Connection("InfiniBand", 400)]).gbps
+        == 3200
+    )
 
 
 def test_a_containers_default_shm_is_too_small():

@@ -28,7 +28,7 @@ def tuning(lab):
 
 
 def test_by_default_it_takes_only_what_keeps_the_weights(tuning):
-    assert tuning.settings["split_embeddings"] and "find_unused_parameters" not in tuning.settings
+    assert tuning.settings["split_embeddings"] and tuning.settings["find_unused_parameters"] is False
     assert not tuning.settings.keys() & {option.name for option in options.BY_CONSENT}
     assert 0 < tuning.gain.low < tuning.gain.share < tuning.gain.high and tuning.best.weights_difference < 1e-5
     assert "split_embeddings" not in tuning.kwargs and "weights are the default's" in repr(tuning)
@@ -122,13 +122,27 @@ def test_a_latency_bound_tail_gains_nothing_from_bf16_and_is_not_in_the_floor(la
     assert "No cap will help with embed.weight" in tuning.advice and "bf16" not in tuning.advice
 
 
+def test_a_candidate_that_needs_another_model_gets_it(lab):
+    def loss(model, batch):
+        time.sleep(0.02 * ("forward" not in vars(model.module[0])))  # which checkpointing replaces
+        return models.mse(model, batch)
+
+    candidates = [{"activation_checkpointing": "full"}]
+    assert lab.tune(models.small(loss=loss), rounds=4, budget_s=50, candidates=candidates).settings == candidates[0]
+
+
 def test_the_budget_ends_a_run_that_would_not(lab):
     def loss(model, batch):
         time.sleep(600 * model.gradient_as_bucket_view)
         return models.mse(model, batch)
 
     tuning = lab.tune(models.small(loss=loss), budget_s=2)
-    assert tuning.is_tie and "budget ran out" in repr(tuning) and "def wrap" in tuning.code()
+    assert (
+        tuning.is_tie
+        and "budget ran out" in repr(tuning)
+        and "A tie" not in repr(tuning)
+        and "def wrap" in tuning.code()
+    )
     with pytest.raises(ValueError, match="ran out before the first steps"):
         lab.tune(models.small(), budget_s=1e-9)
 
@@ -145,8 +159,9 @@ def test_an_interrupt_keeps_the_best_so_far(lab, monkeypatch):
         tuning = lab.tune(per_call(), accumulate=4, budget_s=50, **QUICK)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert tuning.settings["batch_size"] == 32 and math.isnan(tuning.gain.low)
+    assert (tuning.settings["batch_size"], tuning.settings["accumulate"]) == (32, 1) and math.isnan(tuning.gain.low)
     assert "not yet confirmed" in repr(tuning) and "interrupted" in repr(tuning)
+    assert "gradient_accumulation_steps=1" in tuning.code() and "do not accumulate" in tuning.code()
     assert lab.run(models.small(), steps=1) and lab.pids == pids
 
 

@@ -92,7 +92,7 @@ def test_a_long_step_is_not_run_twice_and_data_that_runs_out_is_no_error(lab):
 
 def test_the_tuners_verdict_and_the_dashboards_step_time_are_untraced(lab):
     workload = models.small(loss=slow_when_traced)
-    assert lab.tune(workload, rounds=4, candidates=[{"bucket_cap_mb": 1}]).table["measured_ms"].max() < 25
+    assert lab.tune(workload, rounds=4, budget_s=50, candidates=[{"bucket_cap_mb": 1}]).table["measured_ms"].max() < 25
     with contextlib.closing(dplab.dashboard(lab, workload)) as board:
         run = board.wait(30)
         assert run.summary()["step_ms"] < 25 and run.traced.mean() < 0.5

@@ -6,9 +6,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import models
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 import dplab
+from dplab.training.loaders import Loader
 
 ROWS = torch.randn(20, 16, generator=torch.Generator().manual_seed(0))
 
@@ -78,3 +86,9 @@ def test_fit_counts_the_batches_that_drop_last_leaves(lab):
 def test_two_batch_sizes_are_refused():
     with pytest.raises(ValueError, match="has its own batch_size"):
         dplab.Workload(models.layers, DataLoader(ROWS), models.mse, batch_size=4)
+
+
+def test_a_sampler_that_is_already_one_ranks_is_refused():
+    loader = DataLoader(ROWS, batch_sampler=BatchSampler(DistributedSampler(ROWS, 2, 0), 2, False))
+    with pytest.raises(ValueError, match="already takes one rank's share"):
+        Loader(models.small(data=loader), 1, 2, dplab.Settings())

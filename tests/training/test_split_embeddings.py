@@ -3,13 +3,16 @@
 import contextlib
 import copy
 import io
+import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import bare, models
+from support import bare, hosts, models
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -92,6 +95,16 @@ def twice(net, tokens):
     return net.embed(tokens) * net.embed(tokens.flip(1).int() // 2)
 
 
+def reentrant(net, tokens):
+    return checkpoint(lambda scale: net.embed(tokens) * scale, torch.ones((), requires_grad=True), use_reentrant=True)
+
+
+def thawed(model, tokens):
+    """Frozen in the first step only."""
+    model.module.embed.weight.requires_grad_(model.module.body.weight.grad is not None)
+    return language_loss(model, tokens)
+
+
 def only_on_rank_0(net, tokens):
     return net.embed(tokens) if dist.get_rank() == 0 else torch.ones(*tokens.shape, 8, device=tokens.device)
 
@@ -113,6 +126,7 @@ BOTH = {
     "a rank without lookups": {"net": {"use": only_on_rank_0}, "find_unused_parameters": True},
     "static_graph": {"static_graph": True},
     "checkpointed": {"net": {"use": lambda net, tokens: checkpoint(net.embed, tokens, use_reentrant=False)}},
+    "a reentrant checkpoint": {"net": {"use": reentrant}},
     "inside another module": {"wrap": Outer},
 }
 CASES = {
@@ -120,9 +134,16 @@ CASES = {
     | {"make": partial(Net, head, **case.get("net", {}))}
     for head in ("tied", "untied")
     for name, case in BOTH.items()
+    if (head, name) != ("tied", "a reentrant checkpoint")  # which DDP itself refuses
 } | {
+    "frozen at first": {
+        "make": partial(Net, "untied"),
+        "loss": thawed,
+        "find_unused_parameters": True,
+        "loop": {"set_to_none": False},
+    },
     "tied by a product": {"make": partial(Net, "functional")},
-    "compiled": {"wrap": partial(torch.compile, backend="eager")},
+    "compiled": {"wrap": lambda model: torch.compile(model, backend="eager")},
     **{
         kind: {"make": partial(hugging_face, kind), "loss": lambda model, tokens: model(tokens, labels=tokens).loss}
         for kind in ("GPT-2", "BERT", "T5", "Llama")
@@ -142,11 +163,21 @@ def test_the_weights_are_plain_ddps(lab, case):
     check_case(lab, case)
 
 
+@pytest.mark.namespaces
+def test_under_lightning_and_trainer(tmp_path):
+    assert (
+        float(
+            hosts.torchrun(Path(__file__).parents[1] / "support" / "split_in_frameworks.py", cwd=tmp_path).split()[-1]
+        )
+        < 1e-6
+    )
+
+
 def test_on_three_ranks(lab3):
     check_case(lab3, "tied, no_sync")
 
 
-def test_only_the_rows_come_last_by_torchs_own_profiler(lab):
+def test_of_the_lookups_only_rows_are_sent_by_torchs_own_profiler(lab):
     def sent(rank, device, head):
         model = DistributedDataParallel(dplab.split_embeddings(Net(head)), bucket_cap_mb=1e-5)
         tokens = torch.tensor([[rank, 2, 2]])
@@ -154,13 +185,12 @@ def test_only_the_rows_come_last_by_torchs_own_profiler(lab):
             language_loss(model, tokens).backward()
         with torch.profiler.profile(record_shapes=True) as profile:
             language_loss(model, tokens).backward()
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda own: own.start_ns())
-        return [own.shapes()[0][0] for own in events if own.name() == "gloo:all_reduce"]
+            time.sleep(0.05)  # gloo's thread closes its record after it has woken us
+        return [nbytes for _, nbytes in bare.gloo_events(profile)]
 
     for head in ("tied", "untied"):
-        mask, *buckets, rows = lab.call(partial(sent, head=head))[0]
-        assert (mask, rows) == (VOCABULARY + 12, (3 + 3) * 8)
-        assert sorted(buckets[:2]) == [VOCABULARY, VOCABULARY * 8] and sorted(buckets[2:]) == [8, 64]
+        mask, rows, layers = VOCABULARY + 12, 4 * (3 + 3) * 8, [4 * own for own in (VOCABULARY, VOCABULARY * 8, 8, 64)]
+        assert lab.call(partial(sent, head=head))[0] == sorted([mask, rows, *layers])
 
 
 def test_outside_ddp_it_is_the_same_model_and_can_be_copied():
@@ -207,7 +237,19 @@ def regularised(model, tokens):
     (model(tokens).sum() + model.module.embed.weight.norm()).backward()
 
 
+def backward_in_forward(model, tokens):
+    model.module.body.register_forward_hook(lambda _, __, output: output.sum().backward())
+    model(tokens)
+
+
+def with_powersgd(model, tokens):
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(None), powerSGD_hook.powerSGD_hook)
+    model(tokens)
+
+
 INEXACT = {
+    "A backward inside forward": ("untied", backward_in_forward),
+    "bypass powerSGD_hook": ("tied", with_powersgd),
     "A hook on embed.weight": ("tied", hooked),
     "Under join": ("tied", joined),
     "autograd.grad": ("tied", lambda model, tokens: torch.autograd.grad(model(tokens).sum(), model.parameters())),
@@ -254,6 +296,7 @@ def test_the_lab_measures_it_and_the_simulator_predicts_it_both_ways(lab, tied, 
     split = lab.run(workload, steps=2, split_embeddings=True, **settings)
     torch.testing.assert_close(lab.state_dict(), weights, atol=1e-6, rtol=0)
     assert split.buckets["parameters"].iloc[-1] == ["embed.weight"] and not split.facts.has_unused_parameters
+    assert split.buckets["parameters"].iloc[0] == ["embed.weight" if tied else "head.weight"]
     assert split.buckets["nbytes"].iloc[-1] <= 2 * 8 * 16 * 4 * (1 if tied else more.get("accumulate", 1))
     for source, target in ((plain, split), (split, plain)):
         names, sizes = all_reduces(dplab.predict(source, split_embeddings=target.settings.split_embeddings))

@@ -67,7 +67,7 @@ class RowExchange:
             for (name, weight), looked_up in zip(weights.items(), self._looked_up.split(self._sizes), strict=True)
         ]
         self._streams: Any = torch.get_device_module(self._device)
-        self._side = self._streams.Stream()
+        self._side = self._streams.Stream(self._device)
         self._agreement: tuple[Tensor, dist.Work] | None = None
         self._rows: list[Tensor] | None = None
         for table in self.tables:
@@ -81,7 +81,7 @@ class RowExchange:
 
     def catch_up(self) -> None:
         """After each lookup. The agreement then waits for the lookups on a GPU, and not for the rest of forward."""
-        self._side.wait_stream(self._streams.current_stream())
+        self._side.wait_stream(self._streams.current_stream(self._device))
 
     def agree_on_rows(self) -> None:
         with self._streams.stream(self._side):
@@ -92,7 +92,7 @@ class RowExchange:
             self._agreement = anywhere, dist.all_reduce(anywhere, dist.ReduceOp.MAX, self._group, async_op=True)
             # Counting rows makes the host wait. A GPU still has all of forward to run, so now it costs nothing.
             self._rows = None if self._device.type == "cpu" else self._agreed_rows()
-        self._streams.current_stream().wait_stream(self._side)
+        self._streams.current_stream(self._device).wait_stream(self._side)
 
     def _agreed_rows(self) -> list[Tensor]:
         assert self._agreement

@@ -13,7 +13,7 @@ class Embedding(NamedTuple):
     tied: bool  # another kind of module holds it too
 
 
-def embeddings_of(model: nn.Module) -> list[Embedding]:
+def embeddings_of(model: nn.Module, *, frozen_too: bool = False) -> list[Embedding]:
     """Those that are trained, and have dense gradients."""
     holders = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
@@ -22,6 +22,6 @@ def embeddings_of(model: nn.Module) -> list[Embedding]:
     found = []
     for weight, held in holders.items():
         lookups = list(dict.fromkeys(module for _, module, looks_up in held if looks_up))
-        if lookups and weight.requires_grad and not any(own.sparse for own in lookups):
+        if lookups and (weight.requires_grad or frozen_too) and not any(own.sparse for own in lookups):
             found.append(Embedding(weight, [name for name, *_ in held], lookups, not all(own for *_, own in held)))
     return found
