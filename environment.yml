@@ -24,6 +24,10 @@ dependencies:
   - traitlets>=5.10,<6
   - jupyterlab>=4.4,<5
   - nbval>=0.11,<1
+  # For the last two notebooks, and for planning from a Hugging Face config.
+  - accelerate
+  - peft
+  - transformers
   - pip
   - pip:
       - --editable .

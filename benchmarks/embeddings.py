@@ -31,7 +31,7 @@ def zipf(vocabulary, exponent=1.0):
 def real_text():
     from transformers import AutoTokenizer
 
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)("".join(topics.values())[:200_000])["input_ids"])
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED, local_files_only=True)("".join(topics.values())[:200_000])["input_ids"])
     windows = tokens.unfold(0, 128, 128)
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
     return lambda rank, index: windows[(4 * index + 2 * rank) % 300 :][:2]
@@ -55,7 +55,7 @@ def workload(name):
         "GPT-2": lambda: (gpt2, zipf(16_000)),
         "Qwen2": lambda: (partial(hf.Qwen2ForCausalLM, qwen), zipf(32_000)),
         "pretrained DistilGPT2 on text": lambda: (
-            lambda: hf.GPT2LMHeadModel.from_pretrained(PRETRAINED).train(),
+            lambda: hf.GPT2LMHeadModel.from_pretrained(PRETRAINED, local_files_only=True).train(),
             real_text(),
         ),
         "GPT-2 with 1,000 evenly used tokens": lambda: (
@@ -145,7 +145,11 @@ def rows(name, rounds=40):
 
 
 def run():
+    from transformers import AutoModel, AutoTokenizer
+
     if can_shape():
+        for part in (AutoModel, AutoTokenizer):  # the shaped link's namespace has no network
+            part.from_pretrained(PRETRAINED)
         yield from rows("GPT-2")
         yield from rows("Qwen2")
         yield from rows("pretrained DistilGPT2 on text", 20)

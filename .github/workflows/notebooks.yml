@@ -13,5 +13,5 @@ jobs:
         with:
           python-version: "3.11"
       # Elsewhere: pip install "git+<dplab's URL>". The dplab on PyPI is another project.
-      - run: pip install .
+      - run: pip install ".[huggingface]"
       - run: pytest --nbval-lax --nbval-current-env notebooks

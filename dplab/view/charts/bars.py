@@ -1,5 +1,6 @@
 """From one step of a Timeline to the bars of a Gantt chart."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -133,10 +134,11 @@ def _communication(
 ) -> Iterator[Bar]:
     ready_at = dict(zip(queued["order"].tolist(), queued["start_ms"].tolist(), strict=True))
     groups = _groups(collectives, joined)
-    tracks = _tracks(groups)
+    tracks, hops = _tracks(groups), Counter[int]()
     height = 0.72 / (1 + any(tracks))
     for group, track in zip(groups, tracks, strict=True):
         head, kind = group[0], KINDS[group[0].kind]
+        hops[head.bucket] += len(group)  # of a ring or tree
         start, end = min(own.start for own in group) - origin, max(own.end for own in group) - origin
         join, nbytes = max(head.joined - origin, start), sum(own.nbytes for own in group)
         ready = min(ready_at.get(head.order, np.inf) - origin, start)
@@ -159,7 +161,8 @@ def _communication(
         if end == start:  # as on one rank, in a prediction
             continue
         if inside:
-            yield Bar("transfer", join, end, y, height, (str(head.bucket),), hover, inside)
+            labels = (f"hop {hops[head.bucket]}", "") if kind in ("send", "recv") else (str(head.bucket),)
+            yield Bar("transfer", join, end, y, height, labels, hover, inside)
         else:
             yield Bar("other transfer", join, end, y, height, (title,), hover)
 

@@ -108,7 +108,7 @@ def _stacked(
         figure.add_vline(
             capacity,
             line={"color": style.VERMILION, "dash": "dash"},
-            annotation_text=f"card: {capacity_gb:g} GiB",
+            annotation_text=f"card: {capacity_gb:g} GiB" + f" = {format_number(capacity)} {unit}" * (unit != "GiB"),
             annotation_position="top",
         )
     return figure

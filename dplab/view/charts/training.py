@@ -135,8 +135,7 @@ def target_chart(*tables: pd.DataFrame) -> go.Figure:
             "mode": "lines",
             "hoverinfo": "skip",
         }
-        roughly = plural(10 ** round(math.log10(enough)), "rank")
-        name = f"{style.plain(table['link'].iloc[0])}: little to gain past roughly {roughly}"
+        name = f"{style.plain(table['link'].iloc[0])}: little to gain past {plural(enough, 'rank')}"
         traces += [
             go.Scatter(
                 x=np.append(ranks, ranks[::-1]),
@@ -152,7 +151,7 @@ def target_chart(*tables: pd.DataFrame) -> go.Figure:
     heading = style.heading(
         "Time to the target loss",
         "",
-        f"predicted, to an order of magnitude: a noise scale of about {float(f'{noise:.1g}'):,.0f} samples, "
+        f"predicted, to an order of magnitude: a noise scale of about {float(f'{noise:.2g}'):,.0f} samples, "
         f"and a band for {UNCERTAINTY} times more or less",
     )
     return go.Figure(
