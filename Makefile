@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint bench
+.PHONY: lab test course lint bench
 
 lab: .venv/installed
 	cd notebooks && ../$(BIN)/dplab lab $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest --nbval-lax --nbval-current-env $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m untimed
+	$(BIN)/pytest --nbval-lax --nbval-current-env -m "not untimed and not course"
+
+course: .venv/installed
+	$(BIN)/pytest -m course
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,5 +25,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -31,7 +31,11 @@ def zipf(vocabulary, exponent=1.0):
 def real_text():
     from transformers import AutoTokenizer
 
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED, local_files_only=True)("".join(topics.values())[:200_000])["input_ids"])
+    tokens = torch.tensor(
+        AutoTokenizer.from_pretrained(PRETRAINED, local_files_only=True)("".join(topics.values())[:200_000])[
+            "input_ids"
+        ]
+    )
     windows = tokens.unfold(0, 128, 128)
     windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
     return lambda rank, index: windows[(4 * index + 2 * rank) % 300 :][:2]

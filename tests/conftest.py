@@ -5,6 +5,16 @@ import pytest
 
 import dplab
 
+UNTIMED = ("training/", "workloads/", "timeline/", "search/test_plan", "simulation/test_estimate", "costs/test_bucket_rule",
+           "tracing/test_private_names", "tracing/test_invisible", "test_docs", "test_install")  # fmt: skip
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(UNTIMED) and item.name != "test_hsdp_on_two_by_two":
+            item.add_marker("untimed")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

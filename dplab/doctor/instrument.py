@@ -37,7 +37,8 @@ from dplab.workloads.gpt import GPT, Size
 _WIDTHS = {"cpu": (192, 128, 64), "cuda": (768, 512, 256, 128)}
 _LAYERS, _CONTEXT, _MOST_BATCH = 4, 64, 128
 _STEP_S, _TRANSFER_MS = 0.03, 30.0
-_STEPS = 6
+_STEPS = _BUCKETS = 6
+_GLOO_WAKING_MS = 1.0
 _ROUNDS, _MOST_ROUNDS = 3, 9
 _SAME_WEIGHTS = 1e-5
 _SPANS_LIMIT, _COST_LIMIT, _PREDICTION_LIMIT = 0.05, 0.05, 0.10  # of the step
@@ -66,7 +67,7 @@ class SelfCheck:
                 return GPT(size)
 
         self._workload = Workload(model, data, synthetic.cross_entropy, partial(torch.optim.SGD, lr=0.05))
-        self._cap_mb, self._offsets_s = self._whole_mb / 6, clock_offsets_s(context.device)
+        self._cap_mb, self._offsets_s = self._whole_mb / _BUCKETS, clock_offsets_s(context.device)
 
     def _bare(self) -> tuple[torch.nn.Module, Callable[[], None]]:
         """The model, and a function that takes one step."""
@@ -126,10 +127,18 @@ class SelfCheck:
             profile.export_chrome_trace(trace := f"{folder}/trace.json")
             recorded, profiled = _lengths(load(Path(folder, "recording"))), _lengths(load(trace))
         compared = recorded.keys() & profiled.keys()
+        # A span begins at the launch, and the profiler's only once gloo's thread has a core.
+        slack = {"all_reduce": _GLOO_WAKING_MS * _BUCKETS * (self._hardware.backend == "gloo")}
         error, kind = max(
-            from_all(max((abs(recorded[own] - profiled[own]) / profiled["step"], own) for own in compared))
+            from_all(
+                max(
+                    ((abs(recorded[own] - profiled[own]) - slack.get(own, 0)) / profiled["step"], own)
+                    for own in compared
+                )
+            )
         )
         text = f"{', '.join(sorted(compared))}: at most {error:.1%} of a step from torch.profiler's, in {kind}."
+        text += f" gloo's all-reduces are allowed {_GLOO_WAKING_MS:g} ms each besides." * any(slack.values())
         return [_graded("spans", error, _SPANS_LIMIT, text, "take the phases' lengths from the profiler.")]
 
     def cost(self) -> list[Check]:

@@ -139,9 +139,12 @@ class Notebook:
     def run_all(self, timeout_s=240):
         self.command("notebook:run-all-cells")
         self.page.wait_for_function(
-            r"""() => document.querySelector('[data-mime-type="application/vnd.jupyter.stderr"] .ansi-red-fg')
-                || [...document.querySelectorAll('.jp-CodeCell .jp-InputPrompt')]
-                    .every(p => /\d/.test(p.textContent))""",
+            """() => {
+                const { content } = window.jupyterapp.shell.currentWidget;
+                const cells = [...content.model.cells].filter(cell => cell.type === "code");
+                const failed = cells.some(cell => cell.outputs.toJSON().some(own => own.output_type === "error"));
+                return failed || cells.every(cell => cell.executionCount && cell.executionState !== "running");
+            }""",
             timeout=timeout_s * 1000,
             polling=250,
         )
