@@ -5,8 +5,18 @@ import pytest
 
 import dplab
 
-UNTIMED = ("training/", "workloads/", "timeline/", "search/test_plan", "simulation/test_estimate", "costs/test_bucket_rule",
-           "tracing/test_private_names", "tracing/test_invisible", "test_docs", "test_install")  # fmt: skip
+UNTIMED = (
+    "training/",
+    "workloads/",
+    "timeline/",
+    "search/test_plan",
+    "simulation/test_estimate",
+    "costs/test_bucket_rule",
+    "tracing/test_private_names",
+    "tracing/test_invisible",
+    "test_docs",
+    "test_install",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
