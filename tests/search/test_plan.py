@@ -33,7 +33,7 @@ def test_it_ranks_what_fits_and_says_why_the_rest_does_not(plan):
     fitting, others = table[table["fits"]], table[~table["fits"]]
     assert fitting["step_ms"].is_monotonic_increasing and list(table["fits"]) == sorted(table["fits"], reverse=True)
     assert (table["batch_size"] * table["accumulate"] == 8).all() and table.index.is_unique
-    assert len(others) and others["why_not"].str.match(r"needs .* GiB in .*; \w+ take").all()
+    assert len(others) and others["why_not"].str.match(r"needs .* GiB in .*; most is \w+").all()
     assert set(table["strategy"]) == {"ddp", "zero1", "zero2", "fsdp", "hsdp"}
     assert list(table["changes_numerics"]) == list(table[["autocast", "param_dtype"]].notna().any(axis=1))
     best = plan.best.summary()
