@@ -55,8 +55,8 @@ def test_workloads(lab):
         lab.run(models.small(loss=lambda model, batch: lock))
     with pytest.raises(TypeError, match="a Lab stays in the kernel"):
         lab.run(models.small(data=lambda rank, index: lab))
-    with pytest.raises(TypeError, match=r"DataLoader.*\.dataset"):
-        models.small(data=torch.utils.data.DataLoader([1]))
+    with pytest.raises(TypeError, match="generator, which cannot be sharded"):
+        dplab.Workload(models.layers, (own for own in range(3)), models.mse)
     with pytest.raises(TypeError, match="lambda params"):
         models.small(optimizer=torch.optim.SGD(models.layers().parameters()))
 

@@ -223,8 +223,8 @@ class BackgroundRunner:
         )
         with self.changed:
             if request == self.request:
-                self.tuning = tuning
                 self._switch_to(replace(request, settings=tuning.best.settings))
+                self.tuning = tuning  # afterwards, since other settings clear it
                 self.on_request(self.request, "")
 
     def _print(self, request: Request, line: str) -> None:
