@@ -108,7 +108,7 @@ class _Tuner:
         self._confirm()
         # Compiling takes minutes, so it is not tried unasked.
         for option in options.BY_CONSENT:
-            if option.name not in self.task.allowed and (option.simulated or option.name != "compile"):
+            if option.name not in self.task.allowed and option.name != "compile":
                 self._try(option, self._exact, adopt=False)
         return None
 
