@@ -1,5 +1,6 @@
 """Settings as source text for the user's own script."""
 
+import inspect
 import textwrap
 
 from dplab.config.settings import Settings
@@ -8,19 +9,6 @@ from dplab.timeline.observations import Structure
 from dplab.units import FULL_DTYPES
 
 _DEVICE = "next(model.parameters()).device.type"
-_SELECTIVE = '''
-def keep_every_other_product():
-    """And attention's result; the rest is computed again in backward."""
-    products = {False: 0, True: 0}
-
-    def policy(context, operator, *args, **kwargs):
-        is_product = operator.__name__.partition(".")[0] in ("mm", "addmm")
-        products[context.is_recompute] += is_product
-        keeps = products[context.is_recompute] % 2 if is_product else "scaled_dot_product" in operator.__name__
-        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)
-'''
 
 
 class _Source:
@@ -76,7 +64,11 @@ def _checkpoint(source: _Source, settings: Settings, structure: Structure) -> No
     selective = settings.activation_checkpointing == "selective"
     names = "CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts" if selective else "checkpoint"
     source.imports = ["from functools import partial\n", *source.imports, f"from torch.utils.checkpoint import {names}"]
-    source.helpers += [_SELECTIVE.strip()] * selective
+    if selective:
+        from dplab.training.selective import keep_every_other_product  # it imports torch
+
+        source.imports.insert(0, "from typing import Any")
+        source.helpers.append(inspect.getsource(keep_every_other_product).strip())
     if structure.has_cache:
         source.body += ["for module in model.modules():", '    if hasattr(module, "config"):']
         source.body.append("        module.config.use_cache = False")

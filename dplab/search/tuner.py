@@ -17,7 +17,7 @@ from dplab.search.forecast import EQUAL, Forecast
 from dplab.search.options import Job, Option
 from dplab.search.trials import Failed, Trials
 from dplab.search.tuning import WORTH_MORE_ROUNDS, Arm, Offer, Tuning
-from dplab.simulation.measured import why_no_profile
+from dplab.simulation.steady import why_no_profile
 from dplab.timeline.metadata import Parameter
 from dplab.timeline.significance import FEWEST_ROUNDS, Gain, paired_gain
 from dplab.timeline.timeline import Timeline
@@ -80,6 +80,7 @@ def tune(lease: WorkerLease, workload: PickledObject | str, task: Task, progress
 class _Tuner:
     forecast: Forecast
     job: Job
+    _profiled: Timeline
 
     def __init__(self, lease: WorkerLease, workload: PickledObject | str, task: Task, progress: Progress) -> None:
         self.task, self.default = task, task.base.changed(bucket_cap_mb=None)
@@ -92,7 +93,7 @@ class _Tuner:
         self._screened: defaultdict[Settings, list[Timeline]] = defaultdict(list)
         self._rounds: list[dict[int, Timeline]] = []  # by arm
         self._differences = {self.default: 0.0}  # of the weights
-        self._rejected: dict[str, str] = {}
+        self._rejected: dict[Settings, str] = {}
         self._offers: dict[str, Offer] = {}
 
     def _count_run(self) -> None:
@@ -127,7 +128,7 @@ class _Tuner:
         trials.step_ms, trials.batch_size = run.medians["step_ms"], self.forecast.first.profile.samples
         constant, share = len(buffers) == 1 and None not in buffers, run.medians["optimizer_ms"] / trials.step_ms
         self.job = Job(run.facts, before[0], constant, trials.batch_size, share)
-        self._screened[self.default].append(run)
+        self._profiled = run
         self.has_profile = True
 
     # The search
@@ -153,10 +154,10 @@ class _Tuner:
         try:
             check = self.trials.check_weights(settings)
         except Failed as failure:
-            self._rejected[settings.describe()] = str(failure)
+            self._rejected[settings] = str(failure)
             return False
         if check.differ:
-            self._rejected[settings.describe()] = "Its weights are not the default's."
+            self._rejected[settings] = "Its weights are not the default's."
         else:
             self._differences[settings] = check.largest
         return not check.differ
@@ -183,7 +184,7 @@ class _Tuner:
             try:
                 gain = self._duel(leader, variant)
             except Failed as failure:
-                self._rejected[variant.describe()] = str(failure)
+                self._rejected[variant] = str(failure)
                 self._offer(option, variant, math.nan, "failed")
                 continue
             wins = adopt and gain > least and (option.changes or self._is_viable(variant))
@@ -209,7 +210,7 @@ class _Tuner:
         if math.isnan(sum(costs.values())):
             return None
         if math.isnan(leading := self.forecast.step_ms(leader) / self.trials.work(leader)):
-            leading = median(map(self._cost, self._screened[leader]))
+            leading = median(map(self._cost, self._screened[leader] or [self._profiled]))
         chosen = next(own for own, ms in costs.items() if ms <= min(costs.values()) * (1 + _WORTH_CONSENT))
         return chosen, 1 - costs[chosen] / leading
 
@@ -245,11 +246,11 @@ class _Tuner:
             while len(self._rounds) < planned:
                 arms, visits = self._arms, {}
                 for index in shuffler.sample(range(len(arms)), len(arms)):
-                    if arms[index].describe() not in self._rejected:
+                    if arms[index] not in self._rejected:
                         try:
                             visits[index] = self.trials.visit(arms[index])
                         except Failed as failure:
-                            self._rejected[arms[index].describe()] = str(failure)
+                            self._rejected[arms[index]] = str(failure)
                 self._rounds.append(visits)
             largest = max(self._gain(index) for index in self._standing())
             if _wins(largest) or largest.share < WORTH_MORE_ROUNDS:
@@ -259,7 +260,7 @@ class _Tuner:
         return [
             index
             for index, own in enumerate(self._arms)
-            if not index or (own.describe() not in self._rejected and self._runs_of(index))
+            if not index or (own not in self._rejected and self._runs_of(index))
         ]
 
     @property
@@ -268,7 +269,8 @@ class _Tuner:
 
     def _runs_of(self, index: int) -> list[Timeline]:
         confirming = [visits[index] for visits in self._rounds if index in visits]
-        return confirming if self._is_confirmed else [*self._screened[self._arms[index]], *confirming]
+        runs = confirming if self._is_confirmed else [*self._screened[self._arms[index]], *confirming]
+        return runs or [self._profiled] * (not index)  # a last resort, since tracing has slowed it
 
     def _gain(self, index: int, over: int = 0) -> Gain:
         baseline, own = ([self._cost(run) for run in self._runs_of(each)] for each in (over, index))
@@ -277,7 +279,10 @@ class _Tuner:
         if not self._is_confirmed:
             return Gain(1 - median(own) / median(baseline), math.nan, math.nan)
         # Two looks at the data are two chances of a false gain, so each counts as a comparison.
-        return paired_gain(baseline, own, 2 * (len(self._arms) - 1))
+        gain = paired_gain(baseline, own, 2 * (len(self._arms) - 1))
+        # Rounds that were cut short have so wide an interval that it would hide even a clear gain.
+        is_open = len(self._rounds) < self.task.rounds and gain.low < 0 < gain.high
+        return Gain(gain.share, math.nan, math.nan) if is_open else gain
 
     def _best(self, among: Iterable[int]) -> int:
         """Of those that beat the default. Each of the search's arms adds to the one before, and takes its place."""
@@ -320,7 +325,7 @@ class _Tuner:
             timeline=typical[best],
             offers=tuple((unmeasured | self._offers).values()),
             allowed=self.task.allowed,
-            rejected=self._rejected,
+            rejected={settings.describe(): reason for settings, reason in self._rejected.items()},
             cut_short=cut_short,
             with_one_cap=forecast.with_best_cap(arms[best].settings)
             if arms[best].settings.bucket_cap_mb_list

@@ -8,11 +8,12 @@ from typing import Any
 from unittest import mock
 
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from dplab import checks
 from dplab.errors import Refusal
 from dplab.timeline.observations import Structure
+from dplab.training.selective import keep_every_other_product
 
 
 def find_blocks(model: nn.Module, names: tuple[str, ...] | None = None) -> list[nn.Module]:
@@ -40,19 +41,6 @@ def structure_of(model: nn.Module, names: tuple[str, ...] | None) -> Structure:
     return Structure(listing, hasattr(getattr(model, "config", None), "use_cache"))
 
 
-def _selective() -> Any:
-    """As in torchtitan: keep attention's result and that of every other matrix product."""
-    products = Counter[bool]()
-
-    def policy(context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
-        is_product = operator.__name__.partition(".")[0] in ("mm", "addmm")
-        products[context.is_recompute] += is_product
-        keeps = products[context.is_recompute] % 2 if is_product else "scaled_dot_product" in operator.__name__
-        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)
-
-
 @contextmanager
 def checkpointed(model: nn.Module, blocks: list[nn.Module], how: str | None) -> Iterator[None]:
     """The blocks' names stay as they are."""
@@ -60,7 +48,7 @@ def checkpointed(model: nn.Module, blocks: list[nn.Module], how: str | None) -> 
         raise Refusal("activation_checkpointing found no list of layers in the model; name its blocks with blocks=.")
     with ExitStack() as undo:
         for block in blocks if how else ():
-            options: dict[str, Any] = {"context_fn": _selective} if how == "selective" else {}
+            options: dict[str, Any] = {"context_fn": keep_every_other_product} if how == "selective" else {}
             recomputed = partial(checkpoint, block.forward, use_reentrant=False, **options)
             undo.enter_context(mock.patch.object(block, "forward", recomputed))
         # Hugging Face's cache of keys and values would grow again in the second forward.

@@ -14,8 +14,9 @@ from dplab.errors import Refusal
 from dplab.training.batches import Batches
 from dplab.training.blocks import checkpointed, find_blocks
 from dplab.training.embeddings.split import is_split
-from dplab.training.model import build_module, describe, seed_everything, trainable
+from dplab.training.model import build_module, describe, trainable
 from dplab.training.optimizers import fused
+from dplab.training.seeds import seed_everything
 from dplab.training.sync_batch_norm import synchronise_batch_norm
 
 if TYPE_CHECKING:

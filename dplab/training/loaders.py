@@ -2,37 +2,21 @@
 
 import itertools
 import math
-import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from dplab.config.settings import Settings
 from dplab.config.workload import DEFAULT_BATCH_SIZE, Workload
 from dplab.errors import Refusal
 from dplab.tracing.fingerprints import leading_size
+from dplab.training.seeds import seeded
 
 _EPOCHS_PICTURED = 3
 _SAMPLES_PICTURED = 4096
 _KEPT = ("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor",
          "persistent_workers", "generator")  # fmt: skip
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """The host's generators, which are then put back."""
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([]):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        yield
-    random.setstate(python)
-    np.random.set_state(numpy)
 
 
 def _shuffles(loader: DataLoader[Any]) -> bool | None:
@@ -118,7 +102,7 @@ class Loader:
     def _indices(self, epoch: int, shuffled_as: int) -> list[Any]:
         given, (ranks, rank), seed = self._given, self._place, self._settings.seed
         if self._shuffle is None:  # every rank draws the same batches, and they take turns
-            with _seeded(seed + shuffled_as):
+            with seeded(seed + shuffled_as):
                 drawn = list(given.sampler if self.can_resize or given.batch_sampler is None else given.batch_sampler)
             every = self._batched(drawn) if self.can_resize else drawn
             return every[rank : len(every) // ranks * ranks : ranks]

@@ -1,11 +1,9 @@
 """Building the user's model, and describing it to the controller."""
 
 import math
-import random
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -22,12 +20,6 @@ from dplab.training.embeddings.tables import embeddings_of
 from dplab.units import FULL_DTYPES, dtype_name
 
 TORCH_DTYPES: dict[str | None, torch.dtype] = {name: getattr(torch, own) for name, own in FULL_DTYPES.items()}
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def build_module(workload: Workload) -> nn.Module:

@@ -1,10 +1,11 @@
 """Plans, and the code that they give."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
-from support import models
+from support import bare, models
 from transformers import LlamaConfig
 from typer.testing import CliRunner
 
@@ -83,20 +84,8 @@ def test_fixed_settings_and_a_model_that_fits_nowhere():
 def test_its_code_trains_to_the_labs_weights(lab, settings):
     workload = models.tied()
     code = wrapping_code(dplab.Settings(**settings), structure_of(workload.model(), None))
-
-    def train(rank, device):
-        exec(code, names := {})
-        torch.manual_seed(0)
-        model = names["wrap"](module := workload.model())
-        optimizer = workload.optimizer(model.parameters())
-        for step in range(4):
-            workload.loss(model, workload.data(rank, step)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return {name: getattr(own, "full_tensor", own.clone)() for name, own in module.state_dict().items()}
-
     lab.run(workload, steps=2, warmup=2, **settings)
-    torch.testing.assert_close(lab.state_dict(), lab.call(train)[0])
+    torch.testing.assert_close(lab.state_dict(), lab.call(partial(bare.trained_by, code, workload))[0][0])
     assert "dplab" not in code
 
 

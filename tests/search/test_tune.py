@@ -43,24 +43,10 @@ def test_the_rest_is_listed_with_its_gain_and_where_that_is_from(tuning):
 
 def test_its_code_trains_a_bare_script_to_the_labs_weights(lab, tuning):
     workload, code = language_model(), tuning.code()
-
-    def train(rank, device):
-        exec(code, names := {})
-        torch.manual_seed(0)
-        model = names["wrap"](module := workload.model())
-        optimizer = workload.optimizer(model.parameters())
-        for step in range(4):
-            with torch.profiler.profile(record_shapes=True) as profile:
-                workload.loss(model, workload.data(rank, step)).backward()
-                time.sleep(0.02)
-            optimizer.step()
-            optimizer.zero_grad()
-        return module.state_dict(), [nbytes for _, nbytes in bare.gloo_events(profile)]
-
     spans = lab.run(workload, steps=1, warmup=3, **tuning.settings).spans.query("rank == 0 and kind == 'all_reduce'")
-    weights, sent = lab.call(train)[0]
+    weights, sent = lab.call(partial(bare.trained_by, code, workload))[0]
     torch.testing.assert_close(lab.state_dict(), weights)
-    assert sent == sorted(spans["nbytes"])
+    assert [nbytes for _, nbytes in sent] == sorted(spans["nbytes"])
 
 
 def test_buckets_alone_and_what_is_allowed(lab):
@@ -145,6 +131,19 @@ def test_the_budget_ends_a_run_that_would_not(lab):
     )
     with pytest.raises(ValueError, match="ran out before the first steps"):
         lab.tune(models.small(), budget_s=1e-9)
+
+
+def test_a_clear_gain_is_kept_when_the_rounds_are_cut_short(lab, monkeypatch):
+    def confirm(self):
+        """Three rounds, in which the candidate's steps take a tenth, a half and two thirds as long."""
+        for default_ms, own_ms in ((100, 10), (20, 10), (15, 10)):
+            steps = (dplab.predict(dplab.estimate("mlp", step_ms=ms)) for ms in (default_ms, own_ms))
+            self._rounds.append(dict(enumerate(steps)))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tuner._Tuner, "_confirm", confirm)
+    tuning = lab.tune(models.small(), budget_s=50, candidates=[{"bucket_cap_mb": 5}])
+    assert tuning.settings == {"bucket_cap_mb": 5} and "not yet confirmed" in repr(tuning)
 
 
 def test_an_interrupt_keeps_the_best_so_far(lab, monkeypatch):

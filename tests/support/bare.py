@@ -1,6 +1,7 @@
 """Stock DDP with nothing of dplab's around it, to run on a lab's ranks through `lab.call`."""
 
 import time
+from functools import partial
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -53,6 +54,10 @@ def profiled_collectives(workload, rank, device, **options):
     _, step, _ = trainer(workload, rank, device, **options)
     for _ in range(3):
         step()
+    return _profiled(step)
+
+
+def _profiled(step):
     with torch.profiler.profile(record_shapes=True) as profile:
         step()
         time.sleep(0.1)  # gloo's thread closes its record after it has woken us
@@ -68,3 +73,21 @@ def gloo_events(profile):
 
     events = [event for event in profile.profiler.kineto_results.events() if event.name().startswith("gloo:")]
     return sorted((event.name().removeprefix("gloo:"), nbytes(event)) for event in events)
+
+
+def trained_by(code, workload, rank, device):
+    """The weights after four steps under the `wrap` that `code` defines, and the last step's collectives."""
+    exec(code, names := {})
+    torch.manual_seed(0)
+    model = names["wrap"](module := workload.model())
+    optimizer = workload.optimizer(model.parameters())
+
+    def step(index):
+        workload.loss(model, workload.data(rank, index)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for index in range(3):
+        step(index)
+    sent = _profiled(partial(step, 3))
+    return {name: getattr(own, "full_tensor", own.clone)() for name, own in module.state_dict().items()}, sent

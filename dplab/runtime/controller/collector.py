@@ -14,6 +14,7 @@ from dplab.tracing.records import StepRecord, to_rank_step
 from dplab.units import format_ms
 
 _TOLERATED_OVERRUN = 0.1  # of the time that the emulated link allows
+_UNNOTICED_OVERRUN = 0.03  # of the step
 
 
 class Collector:
@@ -84,7 +85,8 @@ class Collector:
                 float(link.times_ms(own.kind, own.nbytes, *own.group.shape(ranks))) for own in every[-1].collectives
             )
             overrun_ms = float(np.median([record.overrun_s for record in every])) * 1e3
-            if ranks > 1 and overrun_ms > _TOLERATED_OVERRUN * allowed_ms:
+            step_ms = float(np.median([record.seconds for record in every])) * 1e3
+            if ranks > 1 and overrun_ms > max(_TOLERATED_OVERRUN * allowed_ms, _UNNOTICED_OVERRUN * step_ms):
                 notes.append(
                     f"The real backend could not keep up with the emulated link: it took "
                     f"{format_ms(allowed_ms + overrun_ms)} a step where the link allows {format_ms(allowed_ms)}. "

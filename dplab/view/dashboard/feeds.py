@@ -13,7 +13,7 @@ import numpy as np
 from dplab.config.settings import Settings
 from dplab.io.recording import Recording
 from dplab.runtime.controller.background import RECENT_STEPS, WINDOW, BackgroundRunner, Entry, Request
-from dplab.simulation.measured import why_no_profile
+from dplab.simulation.steady import why_no_profile
 from dplab.timeline.metrics import Floats
 from dplab.timeline.timeline import Timeline
 from dplab.view.charts.gantt import Panel
