@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import os
-import runpy
 import shlex
 import shutil
 import sys
@@ -32,7 +31,9 @@ FAILED, UNDECIDED = 2, 3
 _FINDINGS_SHOWN = 3
 _OPEN_ENDED = {"allow_extra_args": True, "ignore_unknown_options": True}
 
-Target = Annotated[str, typer.Argument(help="A built-in workload's name, or FILE.py:NAME of a dplab.Workload.")]
+Target = Annotated[
+    str, typer.Argument(help="A built-in workload, or FILE.py:NAME of a dplab.Workload. The file is run.")
+]
 Saved = Annotated[Path, typer.Argument(help="A saved run, a recording's folder, or profiler traces.")]
 Ranks = Annotated[int | None, typer.Option(help="Default: every GPU, or two.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda.")]
@@ -78,20 +79,18 @@ def _settings(words: list[str]) -> dict[str, Any]:
 def _workload(target: str, out: Path | None = None) -> "Workload | str":
     file, _, name = target.rpartition(":")
     if not file and not target.endswith(".py"):
+        if os.sep in target:
+            raise ValueError(
+                f"{target} is no workload; pass FILE.py:NAME of a dplab.Workload. For a recording, dplab report gives "
+                "the fixes that it can see."
+            )
         return target
+    from dplab.workloads.from_file import workload_in
+
     file, name = (file, name) if file else (target, "workload")
-    sys.path.insert(0, str(Path(file).resolve().parent))
     if out and out.is_file():
         check_writable(out, [Path(file)])
-    try:
-        found = runpy.run_path(file).get(name)
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        where = f"{file}, line {lines[-1]}," if lines else file
-        raise ValueError(f"{where} could not be run: {type(error).__name__}: {error}") from None
-    if not isinstance(found, dplab.Workload):
-        raise ValueError(f"{file} has no dplab.Workload named {name!r}; write FILE.py:NAME with the name of one.")
-    return found
+    return workload_in(file, name)
 
 
 def _under_torchrun(world_size: int | None) -> bool:
@@ -182,10 +181,14 @@ def plan(
     gpu: Annotated[str, typer.Option(help="Such as h100-80gb.")],
     world_size: Annotated[int, typer.Option(help="GPUs in all.")],
     global_batch_size: Annotated[int, typer.Option(help="Samples in a step, on all GPUs together.")],
-    link: Annotated[str | None, typer.Option(help="A preset or a file; WITHIN+BETWEEN for nodes.")] = None,
+    link: Annotated[
+        str | None, typer.Option(help="Such as nvlink-h100; for several nodes, nvlink-h100+infiniband-400g.")
+    ] = None,
     ranks_per_node: Annotated[int, typer.Option(help="For a link of two levels.")] = 8,
-    sequence_length: Annotated[int, typer.Option(help="For a config.")] = 4096,
-    dtype: Annotated[str | None, typer.Option(help="Of a config's weights: fp32, or under LoRA bf16.")] = None,
+    sequence_length: Annotated[int, typer.Option(help="Tokens in a sample, for a config.")] = 4096,
+    dtype: Annotated[
+        str | None, typer.Option(help="Of the weights: fp32 or bf16. Default: fp32, but bf16 under LoRA.")
+    ] = None,
     lora_rank: Annotated[int | None, typer.Option(min=1, help="Train only LoRA adapters on all linear layers.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -194,6 +197,8 @@ def plan(
     from dplab.workloads.hugging_face import causal_lm
 
     with _plain_errors(), contextlib.redirect_stdout(sys.stderr):
+        if not link and world_size > 1:
+            raise ValueError("Several GPUs need --link, such as nvlink-h100, or for nodes nvlink-h100+infiniband-400g.")
         links = (link or "").split("+", 1)
         cluster: dplab.Link | str | None = links[0] or None
         if len(links) == 2:
@@ -270,7 +275,8 @@ def record(
         code = run_recorded(command, options)
     try:
         if not (new := recordings_in(folder).keys() - earlier):
-            raise ValueError(f"{NO_STEP} The job must run on this machine, and keep PYTHONPATH.")
+            failed = f"No training step was seen: the command failed first, with exit code {code}."
+            raise ValueError(failed if code else f"{NO_STEP} The job must run on this machine, and keep PYTHONPATH.")
         diagnosis = dplab.diagnose(loaded := dplab.load(out))
         more = f"It made {len(new)} recordings. " * (len(new) > 1)
         summary = (

@@ -10,6 +10,7 @@ UNTIMED = (
     "workloads/",
     "timeline/",
     "search/test_plan",
+    "search/test_frameworks",
     "simulation/test_estimate",
     "costs/test_bucket_rule",
     "tracing/test_private_names",

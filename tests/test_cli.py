@@ -48,13 +48,21 @@ def test_tune_prints_json(tmp_path):
         (["run", "mlp", "--bucket-cap-mb", "-1"], "bucket_cap_mb=-1"),
         (["run", "mlp", "--stpes", "3"], "Did you mean 'steps'"),
         (["run", "missing.py:x"], "missing.py"),
-        (["report", "nowhere"], "nowhere"),
+        (["report", "nowhere"], "Cannot open nowhere: there is no such"),
+        (["tune", "runs/before"], "For a recording, dplab report"),
+        (["plan", "gpt2", "--gpu=h200", "--world-size=8", "--global-batch-size=8"], "need --link"),
     ],
 )
 def test_errors_are_one_line_and_exit_with_2(arguments, words):
     result = dplab_(*arguments)
     assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
     assert words in result.stderr
+
+
+def test_a_training_script_is_not_run_in_search_of_a_workload(tmp_path):
+    (tmp_path / "train.py").write_text(f"open({str(tmp_path / 'checkpoint')!r}, 'w')")
+    result = dplab_("tune", tmp_path / "train.py")
+    assert result.exit_code == 2 and "use dplab record" in result.stderr and not (tmp_path / "checkpoint").exists()
 
 
 def write_trace(path):
@@ -98,9 +106,9 @@ def test_an_output_that_cannot_be_written_is_refused_before_measuring(tmp_path, 
     [
         ("deep.json", lambda: b"[" * 20_000 + b"]" * 20_000, "nested"),
         ("bomb.json.gz", lambda: gzip.compress(b"[") + gzip.compress(b" " * 2**24) * 600, "times its size"),
-        ("job.py", lambda: b"\nimport no_such_module", "line 2, could not be run: ModuleNotFoundError"),
+        ("job.py", lambda: b"\nimport no_such_module as workload", "line 2, could not be run: ModuleNotFoundError"),
         ("job.py", lambda: b"def broken(:", "SyntaxError"),
-        ("job.py", lambda: b"raise SystemExit(1)", "SystemExit"),
+        ("job.py", lambda: b"raise SystemExit(1); workload = 1", "SystemExit"),
     ],
 )
 def test_a_bad_file_is_one_line_and_never_exit_code_1(tmp_path, name, content, words):

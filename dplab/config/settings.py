@@ -213,7 +213,9 @@ class Settings(Batching, Precision, Parallelism, Measurement):
 
     def ddp_kwargs(self) -> dict[str, Any]:
         """The arguments of DistributedDataParallel that differ from its defaults."""
-        return {name: value for name, value in sorted(self.training_kwargs().items()) if name in DDP_OPTIONS}
+        own = {name: value for name, value in sorted(self.training_kwargs().items()) if name in DDP_OPTIONS}
+        # Still no whole byte; torch 2.11 takes 0 for a missing value.
+        return own | {"bucket_cap_mb": 1e-9} if self.bucket_cap_mb == 0 else own
 
     def training_kwargs(self) -> dict[str, Any]:
         """The settings that differ from their defaults, apart from how a run is measured."""

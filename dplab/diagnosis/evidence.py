@@ -44,7 +44,7 @@ class Evidence:
         return f"{ms / self.step_ms:.0%} of the step"
 
     def share_of_run(self, ms: float) -> str:
-        return f"{ms / self.work.mean_wall_ms:.0%} of the run"
+        return f"{ms / self.work.mean_wall_ms:.0%} of the run after warm-up"
 
     def blind_to(self, event: str, *names: str) -> list[Unchecked]:
         """Why these findings cannot be had, if the run does not hold that kind of event."""

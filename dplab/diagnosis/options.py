@@ -47,9 +47,9 @@ SPELLINGS = {
     },
     "bf16_gradients": {
         "": f"call model.register_comm_hook(None, {BF16_HOOK})",
-        "Trainer": "set trainer.accelerator.ddp_handler.comm_hook to DDPCommunicationHookType.BF16",
+        "Trainer": "set trainer.accelerator.ddp_handler.comm_hook = accelerate.DDPCommunicationHookType.{}",
         "Lightning": _STRATEGY.format(f"ddp_comm_hook={BF16_HOOK}"),
-        "Accelerate": _HANDLER.format("comm_hook=DDPCommunicationHookType.BF16"),
+        "Accelerate": _HANDLER.format("comm_hook=DDPCommunicationHookType.{}"),
         "DeepSpeed": 'set "communication_data_type": "bf16"',
         "FSDP": "set reduce_dtype=torch.bfloat16 in the mixed-precision policy",
     },

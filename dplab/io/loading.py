@@ -18,6 +18,8 @@ def load(path: str | PathLike[str]) -> Timeline:
 
 def _read(path: str | PathLike[str]) -> Timeline:
     source = Path(path).expanduser()
+    if not source.exists():
+        raise FileNotFoundError(f"Cannot open {path}: there is no such file or folder. Check the path.")
     if source.is_dir():
         if recordings_in(source):
             return _recorded(Recording(source))

@@ -80,6 +80,8 @@ def _checkpoint(source: _Source, settings: Settings, structure: Structure) -> No
 
 
 def _replicate(source: _Source, settings: Settings) -> None:
+    from dplab.training.strategies.ddp import ddp_arguments  # it imports torch
+
     source.imports.append("from torch.nn.parallel import DistributedDataParallel")
     source.remarks.append("Move the model to its GPU first.")
     if settings.compile:
@@ -87,7 +89,7 @@ def _replicate(source: _Source, settings: Settings) -> None:
     if settings.split_embeddings:
         source.imports.append("\nimport dplab")
         source.body.append("dplab.split_embeddings(model)")
-    options = "".join(f", {name}={value!r}" for name, value in settings.ddp_kwargs().items())
+    options = "".join(f", {name}={value!r}" for name, value in ddp_arguments(settings).items())
     source.body.append(f"model = DistributedDataParallel(model{options})")
     if half := settings.gradient_dtype:
         source.imports.append(

@@ -7,7 +7,7 @@ from dplab.config.settings import POWERSGD_START, Settings
 from dplab.search.hooks import compression_hook
 
 _DDP_ARGUMENTS = {"forward_sync_buffers": "broadcast_buffers"}  # they all know it by its older name
-_TRAINERS = ("bucket_cap_mb", "broadcast_buffers", "static_graph")
+_TRAINERS = ("find_unused_parameters", "bucket_cap_mb", "broadcast_buffers", "static_graph")
 
 
 class _Raw(str):
@@ -30,28 +30,65 @@ def _accumulation(settings: Settings) -> int | None:
     return settings.accumulate if settings.accumulate > 1 or settings.batch_size else None
 
 
-def trainer(settings: Settings, optimizer: str) -> str:
+def trainer_can(settings: Settings) -> bool:
+    """Under FSDP its bf16=True also reduces in bf16."""
+    is_its_own = settings.strategy == "ddp" or settings.spec.sharder == "fsdp"
+    same_dtypes = (settings.reduce_dtype or settings.param_dtype) == settings.param_dtype
+    return is_its_own and same_dtypes and settings.activation_checkpointing != "selective"
+
+
+def _trainers_fsdp(settings: Settings, world_size: int) -> dict[str, Any]:
+    shards = settings.shards(world_size)
+    mesh = _call("ParallelismConfig", dp_replicate_size=world_size // shards, dp_shard_size=shards)
+    return {
+        "fsdp": True,
+        "fsdp_config": {"version": 2, "reshard_after_forward": settings.spec.stage == 3},
+        "parallelism_config": mesh if shards < world_size else None,
+    }
+
+
+def trainer(settings: Settings, optimizer: str = "", world_size: int = 1) -> str:
+    ddp = {"find_unused_parameters": settings.find_unused_parameters} | _ddp(settings)  # on, unless it is turned off
+    of_ddp = {f"ddp_{name}": value for name, value in ddp.items() if name in _TRAINERS}
     return _call(
         "TrainingArguments",
-        ddp_find_unused_parameters=settings.find_unused_parameters,  # it is on unless it is turned off
-        **{f"ddp_{name}": value for name, value in _ddp(settings).items() if name in _TRAINERS},
+        **_trainers_fsdp(settings, world_size) if settings.spec.sharder else of_ddp,
         per_device_train_batch_size=settings.batch_size,
         gradient_accumulation_steps=_accumulation(settings),
+        accelerator_config=None if settings.no_sync else {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
+        gradient_checkpointing=bool(settings.activation_checkpointing) or None,
         optim="adamw_torch_fused" if settings.fused_optimizer and optimizer == "AdamW" else None,
         torch_compile_backend=settings.compile,
-        **{settings.autocast: True} if settings.autocast else {},
+        **{settings.half: True} if settings.half else {},
     )
+
+
+def _hook(settings: Settings) -> dict[str, Any]:
+    """As Accelerate takes it."""
+    if rank := settings.powersgd_rank:
+        state = {"matrix_approximation_rank": rank, "start_powerSGD_iter": POWERSGD_START}
+        return {"comm_hook": _Raw("DDPCommunicationHookType.POWER_SGD"), "comm_state_option": state}
+    half = settings.gradient_dtype
+    return {"comm_hook": _Raw(f"DDPCommunicationHookType.{half.upper()}")} if half else {}
+
+
+def before_trainer_trains(settings: Settings) -> list[str]:
+    """Statements for what TrainingArguments has no argument for."""
+    rest = {name: value for name, value in _ddp(settings).items() if name not in _TRAINERS} | _hook(settings)
+    return [f"trainer.accelerator.ddp_handler.{name} = {value!r}" for name, value in rest.items()]
+
+
+def in_trainers_words(settings: Settings, optimizer: str = "", world_size: int = 1) -> Iterator[str]:
+    yield f"  Trainer:    {(arguments := trainer(settings, optimizer, world_size))}"
+    statements = before_trainer_trains(settings)
+    yield from (f"              {own}" for own in ["and before trainer.train():"] * bool(statements) + statements)
+    for name in ("ParallelismConfig", "DDPCommunicationHookType"):
+        if any(name in own for own in (arguments, *statements)):
+            yield f"              with: from accelerate import {name}"
 
 
 def accelerate(settings: Settings) -> str:
-    hook = "POWER_SGD" if settings.powersgd_rank else (settings.gradient_dtype or "").upper()
-    state = {"matrix_approximation_rank": settings.powersgd_rank, "start_powerSGD_iter": POWERSGD_START}
-    handler = _call(
-        "DistributedDataParallelKwargs",
-        **_ddp(settings),
-        comm_hook=_Raw(f"DDPCommunicationHookType.{hook}") if hook else None,
-        comm_state_option=state if settings.powersgd_rank else None,
-    )
+    handler = _call("DistributedDataParallelKwargs", **_ddp(settings), **_hook(settings))
     return _call(
         "Accelerator",
         kwargs_handlers=[handler],
@@ -79,20 +116,19 @@ def in_frameworks_words(settings: Settings, with_one_cap: Settings, optimizer: s
         yield f"Trainer, Accelerate and Lightning set up {settings.strategy} by configurations of their own."
         return
     hooked = settings.gradient_dtype or settings.powersgd_rank
-    lacking = {"bucket views": settings.gradient_as_bucket_view, "communication hooks": hooked}
     yield "A framework wraps the model itself. In place of wrap:"
     if settings.split_embeddings:
         yield "  First call dplab.split_embeddings(model), under Lightning on the LightningModule."
-    yield f"  Trainer:    {trainer(with_one_cap, optimizer)}"
+    yield from in_trainers_words(with_one_cap, optimizer)
     yield f"  Accelerate: {accelerate(with_one_cap)}"
     yield f"  Lightning:  {lightning(settings)}"
-    if missing := " or ".join(name for name, used in lacking.items() if used):
-        yield f"  Trainer has no argument for {missing}."
+    if settings.fused_optimizer:
+        yield "  Trainer's AdamW is fused by default, so there that part of the gain is already had."
     if settings.batch_size:
         yield f"  Under the others, give the DataLoader batch_size={settings.batch_size}."
     if not settings.forward_sync_buffers:
         yield "  Under this name, buffers are not copied at the start either: build them from one seed on all ranks."
     if hooked:
-        yield "  The others' communication hooks need NCCL."
+        yield "  Their communication hooks need NCCL."
     if settings.compile:
         yield "  Under Lightning, call torch.compile(model) yourself."

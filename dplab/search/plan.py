@@ -1,5 +1,6 @@
 """What fits on a cluster, and what is fastest there."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from dplab.costs.gpus import Gpu, as_gpu, needed_bytes
 from dplab.costs.link import Link
 from dplab.costs.presets import as_link
 from dplab.search.code import wrapping_code
+from dplab.search.frameworks import in_trainers_words, trainer_can
 from dplab.search.planner import Candidate, Planner
 from dplab.simulation.simulator import LARGEST_WORLD
 from dplab.timeline.timeline import Timeline
@@ -61,9 +63,19 @@ class Plan:
         return self.planner.predictor.timeline(self.planner.settings_of(self.settings, self.link), self.world_size)
 
     def code(self) -> str:
-        """Source that defines `wrap(model)` for the fastest that fits. It needs no dplab."""
+        """Source that defines `wrap(model)` for the fastest that fits, and needs no dplab; and Trainer's arguments."""
         settings = self.planner.settings_of(self.settings, self.link)
-        return wrapping_code(settings, structure_of(self.planner.predictor.basis.profiler.module, settings.blocks))
+        structure = structure_of(self.planner.predictor.basis.profiler.module, settings.blocks)
+        return wrapping_code(settings, structure) + "\n\n" + "".join(f"# {line}\n" for line in self._for_trainer())
+
+    def _for_trainer(self) -> Iterator[str]:
+        for own in self.candidates:
+            if not own.why_not and trainer_can(settings := self.planner.settings_of(own.settings, self.link)):
+                yield "Hugging Face's Trainer wraps the model itself. The fastest that it can run takes"
+                yield f"{format_ms(own.step_ms)} a step: {own.label}."
+                yield from in_trainers_words(settings, world_size=self.world_size)
+                return
+        yield "Hugging Face's Trainer can run none of those that fit."
 
     @property
     def title(self) -> str:
@@ -94,17 +106,22 @@ class Plan:
                 format_number(getattr(own, f"{self.unit}_per_s")),
                 f"{own.mfu:.0%}",
                 format_bytes(own.peak_bytes),
+                format_bytes(needed_bytes(own.peak_bytes)),
                 f"no: {own.why_not}" if own.why_not else "yes",
             )
             for own in (*shown, *others[:_OTHERS_SHOWN])
         ]
-        return [("settings", "step", f"{self.unit}/s", "MFU", "peak", "fits"), *rows]
+        return [("settings", "step", f"{self.unit}/s", "MFU", "peak", "needed", "fits"), *rows]
 
     @property
     def footnote(self) -> str:
         fitting = sum(not own.why_not for own in self.candidates)
         marked = " * changes the numerics." * any(own.changes_numerics for own in self.candidates)
-        return f"{fitting:,} of {plural(len(self.candidates), 'candidate')} fit; .table has them all.{marked}"
+        return (
+            f"{fitting:,} of {plural(len(self.candidates), 'candidate')} fit; .table or --json has them all.{marked} "
+            "Needed is the peak with the allocator and the CUDA context. MFU is of each precision's own top speed. "
+            '"bf16 weights" is mixed precision: they are kept as loaded, and used in bf16.'
+        )
 
     def __repr__(self) -> str:
         return "\n".join([self.title, self.source, "", *format_columns(self.rows(), gap=2), "", self.footnote])

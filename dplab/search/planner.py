@@ -44,7 +44,7 @@ class Planner:
         }
         basis = estimated_basis(workload, gpu, given=shaping | {"batch_size": fixed.get("batch_size", 1)})
         self.gpu, self.fixed, self.predictor = gpu, fixed, Predictor(basis)
-        self._is_fp32 = any(own.dtype == "float32" for own in (basis.facts.frozen or basis.facts.parameters))
+        self._is_fp32 = any(own.dtype == "float32" for own in (*basis.facts.frozen, *basis.facts.parameters))
         self._has_batch_norm = basis.profiler.has_batch_norm  # whose statistics are those of each forward
         self._found: dict[tuple[int, Link | None, int], list[Candidate]] = {}
 

@@ -6,7 +6,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 from typing import TYPE_CHECKING, NamedTuple
 
 from dplab.config.settings import Settings
@@ -303,7 +303,8 @@ class _Tuner:
             typical[index] = runs[(len(runs) - 1) // 2]
             if not index and self._is_confirmed:  # the first profile may have met a disturbance, and this has not
                 forecast.replace_first(typical[index])
-            measured_ms, buckets = median(run.medians["step_ms"] for run in runs), len(typical[index].facts.buckets)
+            average = geometric_mean if self._is_confirmed else median  # as in the gain, so that the two agree
+            measured_ms, buckets = average([run.medians["step_ms"] for run in runs]), len(typical[index].facts.buckets)
             about = self._gain(index), self.trials.work(settings), self._differences.get(settings)
             arms[index] = Arm(settings, buckets, forecast.step_ms(settings), measured_ms, *about)
         best = self._best(standing)

@@ -70,7 +70,9 @@ class Tuning:
     @property
     def kwargs(self) -> dict[str, Any]:
         """The best that `DistributedDataParallel(model, **kwargs)` gives alone."""
-        return self.ddp_only.settings.ddp_kwargs()
+        from dplab.training.strategies.ddp import ddp_arguments  # it imports torch
+
+        return ddp_arguments(self.ddp_only.settings)
 
     @property
     def is_tie(self) -> bool:

@@ -17,7 +17,7 @@ def assumptions(basis: Basis, settings: Settings, rank: Scheduler, drawn: int) -
     network, device, own = rank.network, basis.facts.hardware.device, basis.facts.settings
     yield from (*basis.assumptions, *filter(None, [extrapolation(rank)]))
     if not network.idle and network.contention.launch_ms == ASSUMED_CONTENTION[device].launch_ms:
-        yield "How much communication slows compute is assumed; lab.calibrate() measures it."
+        yield "The slowdown of compute during transfers is assumed; lab.calibrate() measures it."
     if not network.idle and network.slower != 1:
         yield f"As in the run, transfers take {network.slower:.2g} times what the link's figures say."
     if device == "cpu" and settings.half != own.half:
@@ -28,7 +28,7 @@ def assumptions(basis: Basis, settings: Settings, rank: Scheduler, drawn: int) -
     if basis.step_ms is not None:
         yield from _of_a_run(basis, settings)
     if drawn < network.world_size:
-        yield f"Its tables hold {drawn} of the {network.world_size:,} ranks: typical ones and the slowest."
+        yield f"Of {network.world_size:,} ranks, {drawn} are simulated: typical ones and the slowest."
 
 
 def _of_a_run(basis: Basis, settings: Settings) -> Iterator[str]:

@@ -110,7 +110,7 @@ class Comparison:
             "sent by a rank": column("sent_bytes", format_bytes),
             "memory of a rank": column("memory_bytes", format_bytes),
             "peak memory": column("peak_bytes", format_bytes),
-            "steps judged": column("steps", "{:,}".format),
+            "steps after warm-up": column("steps", "{:,}".format),
         }
         for kind in RECURRING:
             lengths = [pace.paused_ms[kind][pace.paused_ms[kind] > 0] for pace in self._paces]
@@ -124,7 +124,9 @@ class Comparison:
         """What fits a notebook's width."""
         import pandas as pd
 
-        texts = {name: own for name, own in self.readable().items() if name not in ("peak memory", "steps judged")}
+        texts = {
+            name: own for name, own in self.readable().items() if name not in ("peak memory", "steps after warm-up")
+        }
         if texts["mean step"] == texts["median step"]:
             del texts["median step"]
         return pd.DataFrame(texts | {"source": [run.source for run in self.runs]}, index=self.labels)

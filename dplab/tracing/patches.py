@@ -36,7 +36,7 @@ _METHODS = {
     **dict.fromkeys(("barrier", "monitored_barrier"), Signature("barrier", None)),
     **dict.fromkeys(("recv", "recv_anysource"), Signature("recv", 0)),
     **{kind: Signature(kind, 0) for kind in ("broadcast", "reduce", "scatter", "send")},
-    "gather": Signature("gather", 1),
+    **dict.fromkeys(("gather", "gather_single", "gather_into_tensor"), Signature("gather", 1)),
 }
 # Those that torch's own C++ calls. They take the same tensors as the methods, and then the group.
 _OPERATORS = {

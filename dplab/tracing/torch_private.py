@@ -18,7 +18,7 @@ ALL_GATHER_METHODS = ("allgather", "allgather_coalesced", "_allgather_base", "al
                       "allgather_into_tensor_coalesced", "all_gather_single_coalesced")  # fmt: skip
 REDUCE_SCATTER_METHODS = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
                           "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced")  # fmt: skip
-DispatchMode = TorchDispatchMode
+without_function_modes = torch._C.DisableTorchFunction
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 JOIN_HOOK = torch.nn.parallel.distributed._DDPJoinHook
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -30,6 +30,14 @@ WAIT_TENSOR = "_c10d_functional::wait_tensor"
 BUFFER_BROADCAST = "_distributed_broadcast_coalesced"
 # Every call passes this dispatch key, whatever its device or mode, and torch has no kernel there for collectives.
 _KEY = torch._C.DispatchKey.BackendSelect
+
+
+class DispatchMode(TorchDispatchMode):
+    """Without the guard against torch.compile around each operator, which is slow. Its user turns compiling off."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def rebuild_buckets(ddp: DistributedDataParallel) -> None:

@@ -30,7 +30,7 @@ _MEANINGS = {
     "sent by a rank": "In a step, by the rank that sends most.",
     "memory of a rank": "Weights, gradients, buckets, the optimizer's state and activations.",
     "peak memory": "Of the fullest rank, in the whole run.",
-    "steps judged": f"Without start-up and warm-up, which in a recording is the first {WARM_UP_STEPS} steps.",
+    "steps after warm-up": f"Without start-up and warm-up, which in a recording is the first {WARM_UP_STEPS} steps.",
 }
 
 

@@ -38,7 +38,7 @@ def plan_figure(plan: Plan) -> dict[str, Any]:
             "hovertext": [style.plain(each.label) for each in own],
             "hovertemplate": f"%{{hovertext}}<br>%{{y:,.3r}} {unit}/s, %{{x:.3r}} GiB<extra></extra>",
         })  # fmt: skip
-    key = "◆ changes the numerics; hollow does not fit; the dashed line is the card"
+    key = "◆ changes the rounding or the result, ● does not; hollow does not fit under the dashed line"
     layout = style.headed(
         style.heading(plan.title, "", f"{plan.source}. {key}"),
         height=380,

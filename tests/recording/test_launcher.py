@@ -63,7 +63,7 @@ def test_a_signal_reaches_the_command(tmp_path):
         process.stdout.readline()
         process.terminate()
         assert process.wait(30) == 128 + signal.SIGTERM
-        assert "No training step was seen" in process.stderr.read()
+        assert "No training step was seen: the command failed first, with exit code 143" in process.stderr.read()
 
 
 def test_a_script_in_place_of_a_command_is_refused(tmp_path):

@@ -76,7 +76,7 @@ def test_fixed_settings_and_a_model_that_fits_nowhere():
     "settings",
     [
         {"gradient_as_bucket_view": True, "gradient_dtype": "bf16", "activation_checkpointing": "full"},
-        {"powersgd_rank": 1, "bucket_cap_mb": 0},
+        {"powersgd_rank": 1, "bucket_cap_mb": 0, "forward_sync_buffers": False},
         {"strategy": "hsdp", "shard_size": 2, "param_dtype": "bf16", "activation_checkpointing": "selective"},
     ],
     ids=str,
@@ -105,6 +105,8 @@ def test_the_command_takes_a_config_without_weights(tmp_path):
     ]
     ended = CliRunner().invoke(app, ["plan", str(tmp_path), *sizes, "--lora-rank", "4", "--strategy", "fsdp", "--json"])
     answer = json.loads(ended.stdout)
-    assert (answer["settings"]["strategy"], answer["source"], len(answer["candidates"])) == ("fsdp", "predicted", 3)
+    assert (answer["settings"]["strategy"], answer["source"], len(answer["candidates"])) == ("fsdp", "predicted", 9)
+    text = CliRunner().invoke(app, ["plan", str(tmp_path), *sizes, "--lora-rank", "4", "--strategy", "ddp"]).stdout
+    assert "loaded in bf16, 4,096 tokens a sample, LoRA of rank 4" in text and "TrainingArguments(" in text
     ended = CliRunner().invoke(app, ["plan", str(tmp_path / "missing" / "config.json"), *sizes])
     assert ended.exit_code == 2 and "No config could be read" in ended.stderr

@@ -11,7 +11,7 @@ from support import bare, models
 from torch import nn
 
 import dplab
-from dplab.search import frameworks, options, tuner
+from dplab.search import options, tuner
 from dplab.search.hooks import compression_hook
 
 QUICK = {"rounds": 4, "autocast": None, "powersgd_rank": None}  # holding those two saves measuring their offers
@@ -187,35 +187,3 @@ def test_a_fused_optimizer_keeps_its_groups_and_gives_the_same_weights(lab):
         lab.state_dict(),
         models.train_alone(dataclasses.replace(workload, optimizer=lambda own: optimizer(list(own))), 2, 4)[0],
     )
-
-
-@pytest.mark.parametrize("hook", [{"gradient_dtype": "bf16"}, {"powersgd_rank": 4}], ids=str)
-def test_the_frameworks_accept_their_lines(hook, tmp_path, monkeypatch):
-    import accelerate
-    import lightning
-    import transformers
-    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-
-    monkeypatch.chdir(tmp_path)
-    changes = {"bucket_cap_mb": 2, "forward_sync_buffers": False, "gradient_as_bucket_view": True, "accumulate": 2}
-    settings = dplab.Settings(**changes, **hook, batch_size=3, fused_optimizer=True, autocast="bf16")
-    arguments = eval(
-        frameworks.trainer(settings, "AdamW"),
-        {"TrainingArguments": partial(transformers.TrainingArguments, use_cpu=True)},
-    )
-    assert (arguments.ddp_bucket_cap_mb, arguments.ddp_find_unused_parameters, arguments.bf16) == (2, False, True)
-    assert (arguments.per_device_train_batch_size, arguments.ddp_broadcast_buffers) == (3, False)
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    accelerator = eval(frameworks.accelerate(settings), vars(accelerate).copy())
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    assert accelerator.ddp_handler.to_kwargs() == {
-        "bucket_cap_mb": 2,
-        "broadcast_buffers": False,
-        "gradient_as_bucket_view": True,
-    }
-    names = vars(powerSGD_hook) | {
-        "Trainer": lightning.Trainer,
-        "DDPStrategy": lightning.pytorch.strategies.DDPStrategy,
-    }
-    trainer = eval(frameworks.lightning(settings), names)
-    assert (trainer.precision, trainer.accumulate_grad_batches) == ("bf16-mixed", 2)

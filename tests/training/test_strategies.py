@@ -272,5 +272,9 @@ def test_a_sharded_model_is_not_also_kept_whole(lab, strategy):
         return sum({own.untyped_storage().data_ptr(): own.untyped_storage().nbytes() for own in plain}.values())
 
     workload = models.wide(8, 1024, optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+    lab.run(models.small(), steps=1)
+    left_by_others = lab.call(live_bytes)
     run = lab.run(workload, steps=1, strategy=strategy)
-    assert lab.call(live_bytes) == pytest.approx([run.facts.trained_bytes / 2] * 2, rel=0.02)
+    assert lab.call(live_bytes) == pytest.approx(
+        [run.facts.trained_bytes / 2 + own for own in left_by_others], rel=0.02
+    )

@@ -6,6 +6,7 @@ import shutil
 import time
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 from support import bare, models, page, timelines
@@ -33,6 +34,21 @@ def opened():
 def drawn(board):
     """The heading, and the number of buckets drawn for each of two ranks."""
     return page.heading(content := page.content(board)), page.bars(content, "transfer") // 2
+
+
+def test_predictions_follow_a_machine_that_has_become_faster(lab, opened):
+    def data(rank, index):
+        time.sleep(0.06 if index < 40 else 0.02)  # until after the predictions of step 32
+        return models.regression_batch(rank, index)
+
+    def predicted_ms():
+        board.renderer.wake()
+        return max(next(own["y"] for own in page.received(board, "trends")["data"] if own.get("name") == "predicted"))
+
+    board = opened(lab, models.small(data=data))
+    measured_ms = np.median(board.wait(70).step_ms[-24:])
+    board.pause()
+    eventually(lambda: predicted_ms() < measured_ms + 20)
 
 
 def test_a_fast_drag_runs_only_the_newest_cap_and_no_frame_is_mislabelled(lab, opened):

@@ -88,8 +88,11 @@ class Counter(torch_private.DispatchMode):
         keywords = keywords or {}
         if (aliasing := self._aliasing.get(operator)) is None:
             aliasing = self._aliasing[operator] = torch_private.only_aliases(operator)
-        if aliasing:
-            return operator(*arguments, **keywords)
+        # In backward, a function mode would otherwise be called for every look at a shape.
+        with torch_private.without_function_modes():
+            return operator(*arguments, **keywords) if aliasing else self._counted(operator, arguments, keywords)
+
+    def _counted(self, operator: Any, arguments: Any, keywords: Any) -> Any:
         inputs: list[Tensor] = []
         key = operator, _signature(arguments, inputs), _signature(keywords.items(), inputs)
         if keywords.get("device") != _META and not any(own.is_meta for own in inputs):

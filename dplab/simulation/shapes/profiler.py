@@ -103,7 +103,7 @@ class ShapeProfiler:
 
     def profile(self, settings: Settings) -> Profile:
         if (key := (settings.compute, settings.max_grad_norm)) not in self._profiles:
-            with torch.random.fork_rng([]), torch.enable_grad():
+            with torch.random.fork_rng([]), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
                 self._profiles[key] = self._profile(settings)
         return self._profiles[key]
 

@@ -16,6 +16,7 @@ NO_VERDICT = "no verdict"  # of what is not a pair of measurements of one model
 DEFAULT_THRESHOLD = 5.0
 _MORE_TRACED = 0.25  # of a run's steps
 _SHORT_STEP_MS = 100
+_RUN_TO_RUN = "A machine that was busier during one of them would look the same; if in doubt, measure both again."
 
 
 class Side(NamedTuple):
@@ -93,9 +94,12 @@ def _obstacle(*sides: Side) -> tuple[str, str] | None:
 def _decide(time: Change, threshold: float) -> tuple[str, str]:
     tolerated = threshold / 100
     if time.share > tolerated and time.low > 0:
-        return SLOWER, f"That is beyond both the noise and the {threshold:g}% that is tolerated."
+        return (
+            SLOWER,
+            f"That is beyond both the noise within these runs and the {threshold:g}% that is tolerated. {_RUN_TO_RUN}",
+        )
     if time.inverse.share > tolerated and time.high < 0:
-        return FASTER, "The gain is beyond the noise."
+        return FASTER, f"The gain is beyond the noise within these runs. {_RUN_TO_RUN}"
     if time.high <= tolerated:
         return WITHIN_THRESHOLD, f"A slowdown of over {threshold:g}% is ruled out."
     return INCONCLUSIVE, f"A slowdown of over {threshold:g}% is neither shown nor ruled out; record more steps."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from dplab.config.settings import POWERSGD_START
+from dplab.config.settings import POWERSGD_START, Settings
 from dplab.errors import Refusal
 from dplab.tracing import torch_private
 from dplab.training.embeddings.split import join_embeddings, row_bucket, split_embeddings
@@ -21,6 +21,14 @@ _ACCEPTED = inspect.signature(DistributedDataParallel).parameters
 TAKES_CAP_LISTS = "bucket_cap_mb_list" in _ACCEPTED
 
 
+def ddp_arguments(settings: Settings) -> dict[str, Any]:
+    """Under the names that the installed torch knows."""
+    renamed = (
+        {} if "forward_sync_buffers" in _ACCEPTED else {"forward_sync_buffers": "broadcast_buffers"}
+    )  # before 2.13
+    return {renamed.get(name, name): value for name, value in settings.ddp_kwargs().items()}
+
+
 class TorchDDP(Strategy):
     model: DistributedDataParallel
     waits_in_backward = True
@@ -28,13 +36,9 @@ class TorchDDP(Strategy):
 
     def wrap(self, module: nn.Module) -> nn.Module:
         settings = self.settings
-        options: dict[str, Any] = settings.ddp_kwargs() | {"init_sync": False}
+        options: dict[str, Any] = ddp_arguments(settings) | {"init_sync": False}
         if settings.bucket_cap_mb_list and not TAKES_CAP_LISTS:
             raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
-        if settings.bucket_cap_mb == 0:
-            options["bucket_cap_mb"] = 1e-9  # still no whole byte; torch 2.11 takes 0 for a missing value
-        if "forward_sync_buffers" not in _ACCEPTED:  # its name before torch 2.13
-            options["broadcast_buffers"] = options.pop("forward_sync_buffers", True)
         if settings.compile:
             torch.compiler.reset()  # graphs are cut at the buckets, so the last run's are of no use
             module = torch.compile(module, backend=settings.compile)  # type: ignore[assignment]

@@ -8,7 +8,7 @@ import numpy as np
 
 from dplab.costs.link import bus_factor
 from dplab.timeline import metrics
-from dplab.timeline.tables import COLLECTIVES, COMPUTE, DTYPES, KINDS, PAUSES, Table, Tables, is_kind
+from dplab.timeline.tables import COLLECTIVES, COMPUTE, DTYPES, KINDS, PAUSES, PURPOSES, Table, Tables, is_kind
 from dplab.timeline.timeline import Timeline
 from dplab.units import format_bytes, format_ms, format_number, plural
 from dplab.view.charts.lanes import RankLanes
@@ -139,7 +139,7 @@ def _communication(
     for group, track in zip(groups, tracks, strict=True):
         head, kind = group[0], KINDS[group[0].kind]
         hops[head.bucket] += len(group)  # of a ring or tree
-        start, end = min(own.start for own in group) - origin, max(own.end for own in group) - origin
+        start, end = min(own.start_ms for own in group) - origin, max(own.end_ms for own in group) - origin
         join, nbytes = max(head.joined - origin, start), sum(own.nbytes for own in group)
         ready = min(ready_at.get(head.order, np.inf) - origin, start)
         inside = range(head.bucket, group[-1].bucket + 1) if head.bucket >= 0 else range(0)
@@ -164,13 +164,14 @@ def _communication(
             labels = (f"hop {hops[head.bucket]}", "") if kind in ("send", "recv") else (str(head.bucket),)
             yield Bar("transfer", join, end, y, height, labels, hover, inside)
         else:
-            yield Bar("other transfer", join, end, y, height, (title,), hover)
+            is_gradient = PURPOSES[head.purpose] == "gradients"  # as between HSDP's nodes
+            yield Bar("transfer" if is_gradient else "other transfer", join, end, y, height, (title,), hover)
 
 
 class _Collective(NamedTuple):
     order: int
-    start: float
-    end: float
+    start_ms: float
+    end_ms: float
     kind: int
     name: int
     nbytes: int
@@ -179,34 +180,20 @@ class _Collective(NamedTuple):
     dtype: int
     peer: int
     site: int
+    purpose: int
     joined: float
 
 
 def _groups(collectives: Table, joined: metrics.Floats) -> list[list[_Collective]]:
     """Each collective alone, or where there are more than a lane can show, runs of neighbours."""
-    columns = [
-        collectives[name].tolist()
-        for name in (
-            "order",
-            "start_ms",
-            "end_ms",
-            "kind",
-            "name",
-            "nbytes",
-            "bucket",
-            "group",
-            "dtype",
-            "peer",
-            "site",
-        )
-    ]
+    columns = [collectives[name].tolist() for name in _Collective._fields[:-1]]
     crowded = len(collectives) > _MOST_BARS_IN_LANE
     widest = np.ptp(collectives["end_ms"]) / _MOST_BARS_IN_LANE * 1.5 if crowded else -np.inf
     groups: list[list[_Collective]] = []
-    for own in sorted(map(_Collective, *columns, joined.tolist()), key=lambda own: own.start):
+    for own in sorted(map(_Collective, *columns, joined.tolist()), key=lambda own: own.start_ms):
         head = groups[-1][0] if groups else None
         follows = head and head.kind == own.kind and (own.bucket >= head.bucket >= 0 or own.bucket == head.bucket)
-        if head and follows and own.end - head.start < widest:
+        if head and follows and own.end_ms - head.start_ms < widest:
             groups[-1].append(own)
         else:
             groups.append([own])
@@ -223,6 +210,6 @@ def _tracks(groups: list[list[_Collective]]) -> list[int]:
         return with_gradients
     tracks, free = [], [-np.inf, -np.inf]
     for group in groups:
-        tracks.append(track := int(min(own.start for own in group) < free[0] - 1e-6 and free[1] < free[0]))
-        free[track] = max(own.end for own in group)
+        tracks.append(track := int(min(own.start_ms for own in group) < free[0] - 1e-6 and free[1] < free[0]))
+        free[track] = max(own.end_ms for own in group)
     return tracks

@@ -65,7 +65,7 @@ def draw(panels: Sequence[Panel], axis_ms: float) -> Drawing:
         annotations=headings,
         height=round(y * lane_px) + _BELOW_PX,
         margin={"l": LEFT_PX, "r": 12, "t": 0, "b": _BELOW_PX, "autoexpand": False},
-        xaxis=style.axis("ms since the step began", range=[0, axis_ms]),
+        xaxis=style.axis("ms since the step began", range=[0, axis_ms], **style.TICKS_IN_PAGE_INK),
         yaxis={"showgrid": False, "zeroline": False, "fixedrange": True, "ticksuffix": " ", "range": [y, 0]}
         | {"tickvals": list(ticks), "ticktext": list(map(style.in_page_ink, ticks.values()))},
     )

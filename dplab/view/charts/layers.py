@@ -67,7 +67,11 @@ class Layers:
             return []
         full_ms = (queued["start_ms"][np.argsort(queued["bucket"])] - origin_ms).clip(start_ms, end_ms)
         stretches = list(self._stretches(start_ms, np.maximum.accumulate(full_ms) - start_ms, least_ms))
-        return stretches if len(stretches) > 1 else []
+        if len(stretches) < 2:
+            return []
+        # The first also has the loss and a tied head, which often outweigh the layer that it is named for.
+        first = stretches[0]
+        return [first._replace(labels=(*(f"loss to {own}" for own in first.labels[:1]), *first.labels)), *stretches[1:]]
 
     def _stretches(self, start_ms: float, ready_ms: Floats, least_ms: float) -> Iterator[Stretch]:
         """Layers shorter than `least_ms` join the next. Without names or sampled gradients, it divides by bucket."""

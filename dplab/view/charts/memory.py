@@ -35,7 +35,10 @@ def memory_chart(*runs: Timeline, capacity_gb: float | None = None) -> go.Figure
     rows = [(label, {part: getattr(own, part) / size for part in PARTS}) for label, own in bars]
     sources = dict.fromkeys(run.source for run in runs if run.facts.origin != "predicted")
     heading = style.heading("Memory of the fullest rank", "", "; ".join(sources) or "predicted")
-    return _stacked(rows, heading, unit, size, capacity_gb)
+    gathers = any(run.settings.spec.sharder for run in runs)
+    return _stacked(
+        rows, heading, unit, size, capacity_gb, {"buckets": "buckets and gathered weights"} if gathers else {}
+    )
 
 
 def zero_chart(
@@ -48,7 +51,7 @@ def zero_chart(
         f"{precision} precision, Adam",
         "by formula: model state only, without activations",
     )
-    return _stacked([(str(stage), dict(row)) for stage, row in table.iterrows()], heading, "GB", 1e9, capacity_gb)
+    return _stacked([(str(stage), dict(row)) for stage, row in table.iterrows()], heading, "GB", 1e9, capacity_gb, {})
 
 
 def _stacked(
@@ -57,6 +60,7 @@ def _stacked(
     unit: str,
     unit_bytes: float,
     capacity_gb: float | None,
+    renamed: Mapping[str, str],
 ) -> go.Figure:
     places, totals = list(range(len(rows))), [sum(parts.values()) for _, parts in rows]
     # A card that is sold as 80 GB has 80 GiB.
@@ -64,7 +68,7 @@ def _stacked(
     hover = f"%{{x:,.3r}} {unit}"
     traces = [
         go.Bar(
-            name=part,
+            name=renamed.get(part, part),
             y=places,
             x=[own[part] for _, own in rows],
             orientation="h",

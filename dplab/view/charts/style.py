@@ -16,6 +16,8 @@ CLEAR = "rgba(0,0,0,0)"
 LINE_PX = 17
 TOOLBAR_PX = 26
 LETTERS_IN_LINE = 118  # what fits a notebook's output in a window of 1280 px, beside the file browser
+_PAGE_INK = '<span style="fill:currentColor">'
+TICKS_IN_PAGE_INK = {"tickprefix": _PAGE_INK, "ticksuffix": "</span>"}
 AXIS = {"gridcolor": GRID, "linecolor": GRID, "zeroline": False}
 
 _LAYOUT = {
@@ -36,6 +38,7 @@ plotly_template = {
     | {
         "colorway": SERIES,
         "title": {"x": 0, "font": {"size": 14}},
+        "margin": {"t": 44, "b": 20, "r": 20},
         **dict.fromkeys(("xaxis", "yaxis"), AXIS | {"automargin": True}),
     }
 }
@@ -66,7 +69,7 @@ def caption(lines: list[str], **own: Any) -> dict[str, Any]:
 
 def in_page_ink(markup: str) -> str:
     """Plotly's colours cannot follow the page's theme, but a style inside its text can."""
-    return f'<span style="fill:currentColor">{markup}</span>'
+    return f"{_PAGE_INK}{markup}</span>"
 
 
 def heading(title: str, beside: str, below: str) -> list[str]:

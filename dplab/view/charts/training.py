@@ -60,7 +60,7 @@ def loss_curves(*trainings: Training) -> go.Figure:
     return go.Figure(
         traces,
         style.headed(
-            style.heading("Training loss", "dots are held out", sources),
+            style.heading("Training loss", "dots: loss on held-out data", sources),
             height=380,
             below=90,
             showlegend=True,
@@ -152,7 +152,7 @@ def target_chart(*tables: pd.DataFrame) -> go.Figure:
         "Time to the target loss",
         "",
         f"predicted, to an order of magnitude: a noise scale of about {float(f'{noise:.2g}'):,.0f} samples, "
-        f"and a band for {UNCERTAINTY} times more or less",
+        f"shaded from 1/{UNCERTAINTY} to {UNCERTAINTY} times that",
     )
     return go.Figure(
         traces,

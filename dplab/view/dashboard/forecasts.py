@@ -47,7 +47,7 @@ class Forecasts:
         self._predictor, self._world_size = Predictor(basis), world_size
         self._settings = settings
         own = self._predictor.like(settings)
-        self._predictor.step_ms(own, world_size)
+        self.step_ms(settings)
         # A prediction for many ranks has their slowest's speed, and ranks that share a GPU have a part of its speed.
         unlike_one_rank = basis.facts.hardware.shared_gpu or (
             basis.facts.origin == "predicted" and basis.world_size > 1
@@ -58,6 +58,9 @@ class Forecasts:
         self.caps = {notch: round_cap(10 ** (notch * NOTCH)) for notch in positions}
         self.runs: dict[float, Timeline] = {}  # by cap, as far as `prepare` has come
         self.frames: dict[int, frames.Content] = {}  # by notch
+
+    def step_ms(self, settings: Settings) -> float:
+        return self._predictor.step_ms(self._predictor.like(settings), self._world_size)
 
     def timeline(self, settings: Settings) -> Timeline:
         known = self.runs.get(settings.bucket_cap_mb or -1)

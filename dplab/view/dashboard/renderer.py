@@ -23,6 +23,7 @@ _TRENDS_FRAME_S = 2.0
 _TRENDS_AFTER_CHANGE_S = 0.5
 _RETRY_S = 2.0
 _AXIS_LEAST_USE = 0.75
+_STALE_ERROR, _STALE_STEPS = 0.1, 8  # predictions that miss so many measured steps by so much are made again
 _SHARED_CORES = "Drawing takes time from CPU ranks; lab.run and Tune measure undisturbed."
 
 
@@ -67,6 +68,7 @@ class Renderer:
         self._finding: tuple[object, str] = (None, "")
         self._forecasts: Forecasts | None = None
         self._forecasts_state: tuple[object, ...] = (None, None)
+        self._forecasts_step = 0  # how many steps had been seen when they were made
         self._preparing: Iterator[None] | None = None
         self._key = 0  # of the predictions that go with the frame
         self._held: Forecasts | None = None  # those that the browser has
@@ -157,11 +159,11 @@ class Renderer:
         """They cost as much as fifty frames, so more steps renew them ever more seldom: at 1, 2, 8, 32 and so on."""
         request, seen = view.request, self._feed.steps_seen
         scene, maturity = (request.context, view.job, view.pinned), (seen > 0, seen.bit_length() // 2)
-        if (scene, maturity) == self._forecasts_state:
+        if (scene, maturity) == self._forecasts_state and not self._are_stale(view):
             return False
         if scene != self._forecasts_state[0]:
             self._key, self._held, self._axis_ms = self._key + 1, None, 0.0
-        self._forecasts_state = scene, maturity
+        self._forecasts_state, self._forecasts_step = (scene, maturity), seen
         self._forecasts, self._preparing, self._unpredictable = None, None, ""
         try:
             if basis := self._feed.basis(request):
@@ -170,6 +172,14 @@ class Renderer:
         except ValueError as refusal:
             self._unpredictable = str(refusal)
         return True
+
+    def _are_stale(self, view: _View) -> bool:
+        """As when the machine was busy during the steps that they were made from."""
+        shown, is_due = self.shown, self._feed.steps_seen >= self._forecasts_step + _STALE_STEPS
+        if not (is_due and self._held and shown and view == self._view and view.measured and not view.opened):
+            return False
+        error = self._held.step_ms(view.request.settings) / shown.run.medians["step_ms"] - 1
+        return len(shown.run.step_numbers) >= _STALE_STEPS and abs(error) > _STALE_ERROR
 
     def _preparation(self, forecasts: Forecasts, pinned: Panel | None) -> Iterator[None]:
         yield from forecasts.prepare(pinned, max(self._axis_ms, forecasts.longest_ms))

@@ -58,7 +58,7 @@ def figure(
         layout["yaxis"] = style.axis("step (ms)", nticks=5)
         layout["legend"] = {"orientation": "h", "x": -0.03, "y": 1, "yanchor": "bottom", "font": _SMALL}
     if history:
-        traces += _by_step(history, opened, layout, 0.48 * has_caps, " · click to open" * clickable)
+        traces += _by_step(history, opened, layout, 0.48 * has_caps, " · click a step" * clickable)
     return {"data": traces, "layout": layout | {"showlegend": has_caps}}
 
 
@@ -137,7 +137,9 @@ def _by_step(
             "tickvals": list(named),
             "ticktext": list(named.values()),
         }
-        words += f', and ranks that are <span style="fill:{style.VERMILION}">■</span> {format_ms(very_late_ms)} late'
+        words += (
+            f', and how late each rank is (<span style="fill:{style.VERMILION}">■</span> {format_ms(very_late_ms)})'
+        )
     layout["annotations"].append(style.caption([words + hint], x=left, font=_SMALL, yshift=3))
     return [trace | {"xaxis": "x2", "hoverinfo": "text", "showlegend": False} for trace in traces]
 

@@ -67,6 +67,6 @@ def _predicted(evidence: Evidence, predictor: Predictor) -> Iterator[Finding]:
         f"The buckets are too {'small' if fewer else 'large'}",
         f"There {'is' if count == 1 else 'are'} {count:,}, and {reason}. The cost is predicted.",
         gain_ms,
-        f"{spelled(evidence.observed, 'cap', f'{cap:g}')}; lab.tune confirms it by measurement.",
+        f"{spelled(evidence.observed, 'cap', f'{cap:g}')}, or let lab.tune measure the best.",
         explains_ms=gain_ms,
     )

@@ -31,7 +31,8 @@ def ways_to_send_less(evidence: Evidence) -> str:
     compresses = settings.gradient_dtype or settings.powersgd_rank or "powersgd" in observed.comm_hook.lower()
     ways = f"{spelled(observed, 'accumulate')}, which enlarges the batch and so changes what is learnt"
     if traffic.gradients.any() and not (halved.any() or compresses):
-        ways = f"{spelled(observed, 'bf16_gradients')}, which rounds the gradients; or {ways}"
+        hook = "FP16" if evidence.facts.hardware.backend == "gloo" else "BF16"  # DDP refuses Accelerate's bf16 on gloo
+        ways = f"{spelled(observed, 'bf16_gradients', hook)}, which rounds the gradients; or {ways}"
     return ways
 
 

@@ -33,5 +33,5 @@ def check(evidence: Evidence) -> Iterator[Outcome]:
         "Much of the step is not compute, and no one cause was found",
         f"It spends {', '.join(words)}.",
         lost_ms,
-        "look at the chart of a step, or record more steps with trace_every=1.",
+        "look at the chart of a step, or record more steps with --trace-every 1 (trace_every=1).",
     )

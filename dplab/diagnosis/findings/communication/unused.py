@@ -20,8 +20,8 @@ def check(evidence: Evidence) -> Iterator[Outcome]:
     yield Finding(
         "find_unused_parameters",
         "find_unused_parameters looks needless",
-        "Every parameter had a gradient in the sampled steps. It costs an all-reduce, which is counted here, "
-        "a walk of the graph in each forward, and DDP's reordering of its buckets.",
+        "Every parameter had a gradient in the sampled steps. The cost given is that of its all-reduce. It also "
+        "searches the graph in each forward, and keeps DDP from reordering its buckets.",
         cost_ms,
         f"{spelled(evidence.observed, 'find_unused')}, unless some batches skip parts of the model.",
     )

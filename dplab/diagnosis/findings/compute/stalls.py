@@ -13,10 +13,10 @@ from dplab.units import format_duration
 _SLOW = 0.25  # of the step, beyond the usual one
 _STRETCHES, _SHORTEST_STRETCH = 8, 10
 _UNSEEN = "backward or its collectives"
-_INPUTS = "look for much longer inputs, or a throttled or shared device."
+_INPUTS = "look for much longer inputs, a throttled or shared device, or other work on the host."
 _NOW_AND_THEN = "look at what the loop does now and then: saving, logging, evaluating, starting the loader's workers."
 _FIXES = {
-    _UNSEEN: "those steps were not traced; record with trace_every=1 to tell which.",
+    _UNSEEN: "those steps were not traced; record with --trace-every 1 (trace_every=1) to tell which.",
     **dict.fromkeys(("loader", "data", "clip", "optimizer"), _NOW_AND_THEN),
     **dict.fromkeys(("forward", "backward"), _INPUTS),
     "transfer": "look for other traffic on the network.",
@@ -55,7 +55,8 @@ def check(evidence: Evidence) -> Iterator[Outcome]:
         "stalls",
         f"{f'Step {numbers[0]:,} stalls' if len(numbers) == 1 else who} in {phase}",
         f"In {work.when(slow)}, {'the job' if rank is None else f'rank {rank}'} loses "
-        f"{format_duration(costs[slow].mean())}{site}. That is {evidence.share_of_run(costs.mean())}.",
+        f"{format_duration(costs[slow].mean())}{site}, against the run's quickest stretch. "
+        f"That is {evidence.share_of_run(costs.mean())}.",
         float(costs.mean()),
         _FIXES[_UNSEEN if phase == _UNSEEN else part],
         rank,

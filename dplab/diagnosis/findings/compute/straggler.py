@@ -17,8 +17,8 @@ _RANKS_OF_A_HOST = 8
 _FIXES = {
     "loader": "look at the data loader there: its workers, its disk and its share of the samples.",
     "data": "look at the data there, and for work that only some ranks do, such as logging.",
-    "forward": "look for longer inputs, extra work such as logging, or a throttled or shared device.",
-    "backward": "look for longer inputs, or a throttled or shared device.",
+    "forward": "look for longer inputs, extra work such as logging, a throttled or shared device, or a busy host.",
+    "backward": "look for longer inputs, a throttled or shared device, or a busy host.",
     "optimizer": "look for work that only some ranks do, such as logging or saving.",
 }
 
