@@ -12,6 +12,7 @@ UNTIMED = (
     "search/test_plan",
     "search/test_frameworks",
     "simulation/test_estimate",
+    "simulation/test_repeats",
     "costs/test_bucket_rule",
     "tracing/test_private_names",
     "tracing/test_invisible",

@@ -1,6 +1,6 @@
 """torch's DistributedDataParallel, alone and under ZeroRedundancyOptimizer."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 
 from dplab.config.settings import Settings
 from dplab.simulation.profile import Profile
@@ -25,9 +25,9 @@ class Ddp(Bucketed):
         profile, ranks = self.profile, self.world_size
         self.row_bytes = profile.row_bytes(ranks, ranks * self.settings.accumulate / self.settings.grad_syncs_per_step)
         dtype = next(iter(self._tables.values())).dtype
-        self.all_reduces.append(Collective("all_reduce", self.row_bytes, "gradients", dtype, len(self.buckets)))
+        self.all_reduces += (Collective("all_reduce", self.row_bytes, "gradients", dtype, len(self.buckets)),)
         self.buckets += (tuple(self._tables),)
-        self.sizes.append(self.row_bytes)
+        self.sizes += (self.row_bytes,)
         self.full_at.append(len(profile.backward))
 
     def hold(self, rank: Scheduler) -> None:
@@ -53,7 +53,8 @@ class Ddp(Bucketed):
         super().backward(rank, first=first, synchronised=synchronised)
 
 
-def partition(sizes: Sequence[int], ranks: int) -> list[list[int]]:
+@lru_cache(maxsize=4)
+def partition(sizes: tuple[int, ...], ranks: int) -> list[list[int]]:
     """As ZeroRedundancyOptimizer shares out whole tensors: the largest first, each to the emptiest rank."""
     shares: list[list[int]] = [[] for _ in range(min(ranks, len(sizes)))]
     loads = [0] * len(shares)
@@ -67,7 +68,7 @@ def partition(sizes: Sequence[int], ranks: int) -> list[list[int]]:
 class Zero1(Ddp):
     def __init__(self, profile: Profile, settings: Settings, world_size: int) -> None:
         super().__init__(profile, settings, world_size)
-        shares, dtype = partition(self.stepped, world_size), profile.parameters[0].dtype
+        shares, dtype = partition(tuple(self.stepped), world_size), profile.parameters[0].dtype
         self.stepped = max(shares, key=sum)
         sizes = [*map(sum, shares), *[4] * (world_size - len(shares))]  # a rank without a tensor sends one element
         self._broadcasts = [Collective("broadcast", nbytes, "weights", dtype) for nbytes in sizes]

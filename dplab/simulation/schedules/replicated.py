@@ -14,12 +14,20 @@ from dplab.units import FULL_DTYPES
 class Replicated(Schedule):
     def __init__(self, profile: Profile, settings: Settings, world_size: int) -> None:
         super().__init__(profile, settings, world_size)
-        parameters, half = profile.parameters, FULL_DTYPES.get(settings.gradient_dtype)
-        self.buckets = buckets.layout(parameters, profile.ready_order, settings)
-        self.stepped = own = [parameter.nbytes for parameter in parameters]
+        cutting = settings.strategy, settings.caps_mb, settings.rebuilds_buckets, settings.gradient_dtype
+        if (key := (Replicated, *cutting)) not in profile.memo:
+            profile.memo[key] = self._cut()
+        self.buckets, self.stepped, self.sizes, self.all_reduces = profile.memo[key]
+
+    def _cut(self) -> tuple[buckets.Layout, Sequence[int], tuple[int, ...], tuple[Collective, ...]]:
+        settings, parameters = self.settings, self.profile.parameters
+        layout, half = (
+            buckets.layout(parameters, self.profile.ready_order, settings),
+            FULL_DTYPES.get(settings.gradient_dtype),
+        )
+        own = [parameter.nbytes for parameter in parameters]
         sent = [parameter.sent_bytes(settings, 1) for parameter in parameters] if half else own
-        self.sizes = [sum(map(own.__getitem__, bucket)) for bucket in self.buckets]
-        self.all_reduces = [
+        all_reduces = tuple(
             Collective(
                 "all_reduce",
                 sum(map(sent.__getitem__, bucket)),
@@ -27,8 +35,9 @@ class Replicated(Schedule):
                 half or parameters[bucket[0]].dtype,
                 index,
             )
-            for index, bucket in enumerate(self.buckets)
-        ]
+            for index, bucket in enumerate(layout)
+        )
+        return layout, own, tuple(sum(map(own.__getitem__, bucket)) for bucket in layout), all_reduces
 
     def hold(self, rank: Scheduler) -> None:
         profile = self.profile

@@ -51,6 +51,10 @@ class Kernels(TorchFunctionMode):
         self.cache: dict[int, Tensor] | None = {}
         """autocast keeps its copies of trained weights until it ends."""
 
+    def cached_bytes(self, module: nn.Module) -> int:
+        cache = self.cache or {}
+        return sum(cache[id(own)].nbytes for own in module.parameters() if id(own) in cache)
+
     def _fuses(self, *arguments: Any, dropout_p: float = 0.0, **_: Any) -> bool:
         """A CPU has no fused attention with dropout."""
         return bool(self._fused) or not (dropout_p or any(arguments[4:5]))

@@ -3,11 +3,10 @@
 import bisect
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -16,10 +15,11 @@ from dplab import workloads
 from dplab.config.settings import Settings
 from dplab.config.workload import Workload
 from dplab.costs.gpus import Gpu
-from dplab.simulation.profile import ROOT, Pass, Profile, Update
+from dplab.simulation.profile import ROOT, Profile, Update
 from dplab.simulation.shapes.counter import Counter
 from dplab.simulation.shapes.kernels import Kernels
-from dplab.timeline.lookups import Lookups
+from dplab.simulation.shapes.repeats import Passes, Repeats, chained
+from dplab.simulation.shapes.segments import Segments, as_pass
 from dplab.timeline.observations import ModelDescription
 from dplab.tracing import graphs, torch_private
 from dplab.tracing.fingerprints import tensors_in
@@ -28,39 +28,8 @@ from dplab.training.blocks import checkpointed, find_blocks
 from dplab.training.model import TORCH_DTYPES, build_module, cast_inputs, describe, trainable
 from dplab.training.step import scalar_loss
 
-_HOST_MS = 0.03  # to launch a kernel from Python; a pass of short kernels takes that long
 _CLIP_PASSES = 3
-
-
-class _Segments:
-    """Cuts what a Counter counts into a Pass."""
-
-    def __init__(self, counter: Counter) -> None:
-        self._counter, self.block = counter, ROOT
-        self._rows: list[tuple[int, int, float, float, float, float]] = []
-        self._kernels = counter.kernels
-        self._begin()
-
-    def _begin(self) -> None:
-        counter = self._counter
-        self._ms, self._live, counter.peak = counter.ms, counter.live, counter.live
-
-    def cut(self, gradient: int = -1, nbytes: int = 0) -> None:
-        counter = self._counter
-        kept, peak = counter.live - self._live, max(counter.peak, counter.live) - self._live
-        self._rows.append((self.block, gradient, counter.ms - self._ms, kept, peak, nbytes))
-        self._begin()
-
-    def enter(self, block: int) -> None:
-        if block != self.block:
-            self.cut()
-            self.block = block
-
-    def finish(self) -> Pass:
-        self.cut()
-        blocks, gradients, *rest = zip(*self._rows, strict=True)
-        own = Pass(blocks, gradients, *(np.array(column, np.float64) for column in rest))
-        return own.scaled(max((self._counter.kernels - self._kernels) * _HOST_MS / max(own.ms.sum(), 1e-9), 1.0))
+_COUNTS = ("flops", "recomputed_flops", "ms_at_peak")
 
 
 def _without_weights(module: nn.Module) -> nn.Module:
@@ -86,6 +55,7 @@ class ShapeProfiler:
         is_ours = module is not self.workload.model and all(own.is_meta for own in module.parameters())
         self.module = module if is_ours else _without_weights(module)
         self._profiles: dict[Any, Profile] = {}
+        self._repeats: dict[Any, Repeats | None] = {}
         self._descriptions: dict[Any, ModelDescription] = {}
 
     @property
@@ -109,16 +79,16 @@ class ShapeProfiler:
 
     def _profile(self, settings: Settings) -> Profile:
         real, samples = Batches(self.workload, 0, 1, settings, torch.device("cpu")).next()
-        batch, model, counter = map_tensors(real, self._counter.on_meta), self.description(settings), self._counter
-        counter.flops = counter.recomputed_flops = counter.ms_at_peak = 0.0
+        batch, model = map_tensors(real, self._counter.on_meta), self.description(settings)
         try:
             with self._prepared(settings) as blocks:
-                forward, backward, lookups = self._passes(batch, blocks, settings)
+                passes = self._passes(batch, blocks, settings)
         except (RuntimeError, NotImplementedError) as error:
             raise ValueError(
                 f"The model cannot run on shapes alone ({str(error).splitlines()[0]}). Remove what depends on its "
                 "weights' values, such as .item() or routing, or measure a smaller one with lab.run."
             ) from error
+        forward, backward = as_pass(passes.forward), as_pass(passes.backward)
         if unused := sorted(set(range(len(model.parameters))) - set(backward.gradients)):
             raise ValueError(
                 f"No gradient reached {model.parameters[unused[0]].name}; freeze it with requires_grad_(False)."
@@ -126,7 +96,9 @@ class ShapeProfiler:
         buffers: dict[torch.dtype, int] = {}
         for own in self.module.buffers():
             buffers[own.dtype] = buffers.get(own.dtype, 0) + own.nbytes
-        counts = {name: getattr(counter, name) for name in ("flops", "recomputed_flops", "ms_at_peak")}
+        counts: dict[str, Any] = {
+            name: sum(getattr(own, name) for own in passes.forward + passes.backward) for name in _COUNTS
+        }
         update = self._update
         clip_ms = _CLIP_PASSES * sum(own.nbytes for own in model.parameters) * self.gpu.ms_per_byte
         return Profile(
@@ -140,7 +112,7 @@ class ShapeProfiler:
             samples=samples,
             tokens=self._tokens(real),
             **counts,
-            lookups=lookups,
+            lookups=passes.lookups,
             buffer_bytes=list(buffers.values()),
             other_bytes=sum(buffers.values()) + sum({id(own): own.nbytes for own in tensors_in(real)}.values()),
         )
@@ -165,9 +137,26 @@ class ShapeProfiler:
                     undo.enter_context(cast_inputs(unit, dtype))
             yield blocks
 
-    def _passes(self, batch: Any, blocks: list[nn.Module], settings: Settings) -> tuple[Pass, Pass, list[Lookups]]:
+    def _passes(self, batch: Any, blocks: list[nn.Module], settings: Settings) -> Passes:
+        run = partial(self._run, batch, blocks, settings)
+        if settings.blocks not in self._repeats:
+            with chained(blocks) as chain:
+                passes = run()
+            found = Repeats.of(passes, chain, self.description(settings).parameters)
+            self._repeats[settings.blocks] = None
+            with found.skipping(blocks), suppress(Exception):  # a later block may need what a skipped one has stored
+                if found.rows and found.reproduces(run(), passes):
+                    self._repeats[settings.blocks] = found
+            return passes
+        if not (repeats := self._repeats[settings.blocks]):
+            return run()
+        with repeats.skipping(blocks):
+            passes = run()
+        return repeats.filled_in(passes) or run()
+
+    def _run(self, batch: Any, blocks: list[nn.Module], settings: Settings) -> Passes:
         counter, kernels = self._counter, Kernels(self._device, TORCH_DTYPES.get(settings.autocast))
-        segments = _Segments(counter)
+        segments = Segments(counter)
         # Autograd numbers its nodes as forward makes them, which tells the block of each in backward.
         firsts, owners = [torch_private.next_node_number()], [ROOT]
 
@@ -195,15 +184,16 @@ class ShapeProfiler:
             described = zip(trainable(self.module).values(), self.description(settings).parameters, strict=True)
             tables = [(index, own) for index, (own, about) in enumerate(described) if about.table]
             uses = graphs.uses_of_tables(loss, tables)
+            cached = [kernels.cached_bytes(block) for block in blocks]
             kernels.cache = None
             firsts.append(torch_private.next_node_number())
-            forward, segments = segments.finish(), _Segments(counter)
+            forward, segments = segments.finish(), Segments(counter)
             counter.before_operator = follow_node
             hooks.callback(setattr, counter, "before_operator", None)
             # As an edge, or `kernels` would be off while checkpointed layers run again.
             torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
             backward = segments.finish()
-        return forward, backward, [own.counted() for own in uses]
+        return Passes(forward, backward, cached, [own.counted() for own in uses])
 
     @cached_property
     def _update(self) -> Update:
