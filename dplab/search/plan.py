@@ -1,5 +1,6 @@
 """What fits on a cluster, and what is fastest there."""
 
+import textwrap
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -124,7 +125,7 @@ class Plan:
         )
 
     def __repr__(self) -> str:
-        return "\n".join([self.title, self.source, "", *format_columns(self.rows(), gap=2), "", self.footnote])
+        return "\n".join([self.title, self.source, "", *format_columns(self.rows(), gap=2), "", textwrap.fill(self.footnote, 120)])
 
     def _ipython_display_(self) -> None:
         from dplab.view.plan import show_plan
