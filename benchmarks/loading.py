@@ -122,10 +122,11 @@ def run():
         boards = {steps: dplab.dashboard(dplab.load(folder / str(steps))) for steps in (20, 10_000)}
 
         def scrub(board):
-            board.painter.revisited = 5 if board.painter.revisited == 17 else 17
-            board.painter.wake()
-            with board.painter.painted:
-                board.painter.painted.wait_for(lambda: board.painter.settled)
+            renderer = board.renderer
+            renderer.opened = board.feed.open(5 if renderer.shown.step == 17 else 17, None)
+            renderer.wake()
+            with renderer.drawn:
+                renderer.drawn.wait_for(lambda: renderer.settled)
 
         for board in boards.values():
             board.wait()

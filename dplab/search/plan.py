@@ -125,7 +125,9 @@ class Plan:
         )
 
     def __repr__(self) -> str:
-        return "\n".join([self.title, self.source, "", *format_columns(self.rows(), gap=2), "", textwrap.fill(self.footnote, 120)])
+        return "\n".join(
+            [self.title, self.source, "", *format_columns(self.rows(), gap=2), "", textwrap.fill(self.footnote, 120)]
+        )
 
     def _ipython_display_(self) -> None:
         from dplab.view.plan import show_plan

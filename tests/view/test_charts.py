@@ -107,7 +107,7 @@ def test_backward_is_divided_where_each_layers_gradients_arrive(lab):
     run = lab.run(models.wide(model=model), steps=3, bucket_cap_mb=1)
     for own in (run, dplab.predict(run, bucket_cap_mb=25)):
         layers = trace(dplab.gantt(own), "layers")
-        assert layers.text[:4] == ("L3", "L2", "L1", "L0")
+        assert layers.text[:4] == ("loss to L3", "L2", "L1", "L0")
         assert layers.x[:4] == pytest.approx([120, 90, 60, 30], abs=15)
     hovers = trace(dplab.gantt(run), "layers").hovertext[:4]
     assert [hover[-8:] for hover in hovers] == ["bucket 0", "bucket 0", "bucket 1", "bucket 1"]
@@ -155,3 +155,10 @@ def test_one_tensor_is_called_the_tail_at_any_cap():
         run = dplab.predict(one, world_size=8, link="ethernet-1g", bucket_cap_mb=cap)
         named = re.findall(r"(p\d) is (?:the tail|\d+% of it)", f"{run.notes} {dplab.diagnose(run)}")
         assert set(named) == ({"p0"} if cap < 100 else set())
+
+
+def test_hsdps_all_reduce_between_nodes_is_drawn_as_a_transfer_of_gradients():
+    cluster = dplab.Link.two_level(within="nvlink-h100", between="ethernet-25g")
+    run = dplab.estimate("gpt-tiny", gpu="h100-80gb", world_size=16, link=cluster, strategy="hsdp")
+    hovers = {trace.name: " ".join(trace.hovertext) for trace in dplab.gantt(run).data if trace.type == "bar"}
+    assert "all_reduce" in hovers["transfer"] and "all_reduce" not in hovers["other transfer"]
