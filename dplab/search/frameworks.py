@@ -123,7 +123,7 @@ def in_frameworks_words(settings: Settings, with_one_cap: Settings, optimizer: s
     yield f"  Accelerate: {accelerate(with_one_cap)}"
     yield f"  Lightning:  {lightning(settings)}"
     if settings.fused_optimizer:
-        yield "  Trainer's AdamW is fused by default, so there that part of the gain is already had."
+        yield "  Trainer's AdamW is fused by default, so under Trainer the gain is smaller."
     if settings.batch_size:
         yield f"  Under the others, give the DataLoader batch_size={settings.batch_size}."
     if not settings.forward_sync_buffers:

@@ -21,10 +21,8 @@ class Replicated(Schedule):
 
     def _cut(self) -> tuple[buckets.Layout, Sequence[int], tuple[int, ...], tuple[Collective, ...]]:
         settings, parameters = self.settings, self.profile.parameters
-        layout, half = (
-            buckets.layout(parameters, self.profile.ready_order, settings),
-            FULL_DTYPES.get(settings.gradient_dtype),
-        )
+        layout = buckets.layout(parameters, self.profile.ready_order, settings)
+        half = FULL_DTYPES.get(settings.gradient_dtype)
         own = [parameter.nbytes for parameter in parameters]
         sent = [parameter.sent_bytes(settings, 1) for parameter in parameters] if half else own
         all_reduces = tuple(
