@@ -32,7 +32,8 @@ def wrap(module):
     if has("alone"):
         return module
     cap = 100 if has("one_bucket") or not has("wide") else 0.2
-    return DistributedDataParallel(module, bucket_cap_mb=cap, forward_sync_buffers=has("sent_mask"))
+    sync_buffers = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
+    return DistributedDataParallel(module, bucket_cap_mb=cap, **{sync_buffers: has("sent_mask")})
 
 
 def main(rank, ranks):
