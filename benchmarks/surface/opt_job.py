@@ -15,4 +15,6 @@ for tokens in torch.utils.data.DataLoader(torch.randint(2000, (2 * steps, 32)), 
     model(tokens, labels=tokens).loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+torch.distributed.barrier()
+del model  # or gloo's threads outlive the interpreter, and may abort it
 torch.distributed.destroy_process_group()
