@@ -37,6 +37,7 @@ def run():
             rank, link = choices.randrange(2), choices.choice([None, dplab.Link(gbps=1)])
             assert lab.run(models.small(), steps=1).losses
             before = lab.pids
+            moment.unlink(missing_ok=True)
             try:
                 workload = faulty(accident, place, rank, choices.randrange(6), moment)
                 lab.run(workload, bucket_cap_mb=choices.choice([None, 0]), link=link, timeout_s=TIMEOUT_S)

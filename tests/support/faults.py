@@ -41,7 +41,7 @@ def faulty(accident, place, rank, at_index=4, note_time=None):
 
     def reach(here):
         if here == place and dist.get_rank() == rank and (here == "model factory" or now["index"] == at_index):
-            if note_time:
+            if note_time and not note_time.exists():  # a stopped rank is woken for its stack, and may come here again
                 note_time.write_text(str(time.monotonic()))
             ACCIDENTS[accident]()
 
