@@ -1,6 +1,7 @@
 """A profile that skips repeated blocks, against one that runs them all."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -62,7 +63,7 @@ def all_outputs(blocks, inputs):
 
 class Storing(nn.Linear):
     def forward(self, inputs, store):
-        store.append(None)
+        store.entries.append(None)
         return super().forward(inputs)
 
 
@@ -74,10 +75,10 @@ class ReadsTheStore(nn.Module):
         self.blocks = nn.ModuleList(Storing(16, 16) for _ in range(8))
 
     def forward(self, inputs):
-        store = []
+        store = SimpleNamespace(entries=[])  # FSDP would copy a bare list as it casts the inputs
         for own in self.blocks:
             inputs = own(inputs, store)
-        return store[7] or inputs
+        return store.entries[7] or inputs
 
 
 def plain(factory):
