@@ -15,6 +15,7 @@ SUBJECTS = (
     "emulation",
     "prediction",
     "published",
+    "estimates",
     "schedules",
     "tuning",
     "embeddings",

@@ -415,6 +415,7 @@ def test_a_captured_step_is_left_alone(gpu_lab, tmp_path):
     assert len(run.step_numbers) == 11 and any("CUDA graphs" in note for note in run.notes)
 
 
+@pytest.mark.namespaces
 def test_an_unedited_script_over_nccl(tmp_path):
     ranks, command = torch.cuda.device_count(), [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     script = Path(__file__).parents[1] / "docs" / "examples" / "unedited.py"

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from unittest import mock
 
 import accelerate
 import pytest
@@ -65,6 +66,42 @@ def test_a_real_trainer_trains_as_its_lines_say(tmp_path):
     assert run.settings.gradient_as_bucket_view and not run.settings.find_unused_parameters
     last = run.spans.query("rank == 0 and step == 5 and kind == 'all_reduce' and bucket == 0")
     assert list(last["dtype"]) == ["float16"] * 2 and run.steps["samples"].max() == 6
+
+
+@pytest.fixture(scope="module")
+def nccl_lab4():
+    with dplab.Lab(4, "cuda", "nccl") as lab:
+        yield lab
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("strategy", "shard_size"), [("ddp", None), ("zero2", None), ("fsdp", None), ("hsdp", 2)])
+def test_a_real_trainer_sends_what_was_planned(nccl_lab4, strategy, shard_size, tmp_path):
+    half = {"autocast": "bf16"} if strategy == "ddp" else {"param_dtype": "bf16", "reduce_dtype": "bf16"}
+    chosen = {
+        "strategy": strategy,
+        "shard_size": shard_size,
+        "activation_checkpointing": "full",
+        "batch_size": 2,
+    } | half
+    arguments = frameworks.trainer(dplab.Settings(**chosen), world_size=4)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6, "num_attention_heads": 4}
+    model = partial(transformers.LlamaForCausalLM, transformers.LlamaConfig(**sizes, vocab_size=64, use_cache=False))
+    sample = dict.fromkeys(("input_ids", "labels"), torch.arange(64))
+
+    def train(rank, device):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        usual = {"max_steps": 6, "save_strategy": "no", "disable_tqdm": True}
+        names = vars(accelerate) | {"TrainingArguments": partial(transformers.TrainingArguments, tmp_path, **usual)}
+        with mock.patch.dict(os.environ, LOCAL_RANK=str(device.index)), dplab.record(folder=tmp_path / "run"):
+            transformers.Trainer(model(), eval(arguments, names), train_dataset=[sample] * 96).train()
+
+    nccl_lab4.call(train)
+    run, batch = dplab.load(tmp_path / "run"), {name: own[None] for name, own in sample.items()}
+    workload = dplab.Workload(model, lambda *_: batch, lambda model, batch: model(**batch).loss)
+    planned = dplab.estimate(workload, gpu="h100-80gb", world_size=4, link="nvlink-h100", **chosen)
+    assert run.summary()["sent_bytes"] == pytest.approx(planned.summary()["sent_bytes"], rel=0.01)
+    assert (run.settings.strategy, run.facts.hardware.backend, len(run.step_numbers)) == (strategy, "nccl", 6)
 
 
 @pytest.mark.parametrize(("strategy", "shard_size"), [("zero2", None), ("fsdp", None), ("hsdp", 8)])
