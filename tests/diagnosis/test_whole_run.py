@@ -83,7 +83,8 @@ def test_a_link_is_judged_only_against_one_that_is_expected():
 
 
 def test_a_fix_is_never_one_that_is_applied(lab):
-    plain, halved = (lab.run("mlp", steps=2, link=dplab.Link(gbps=1), gradient_dtype=own) for own in (None, "fp16"))
+    link = dplab.Link(gbps=0.4)  # so that it is the top finding on a slow machine too
+    plain, halved = (lab.run("mlp", steps=2, link=link, gradient_dtype=own) for own in (None, "fp16"))
     assert "bf16" in first(plain).fix and "bf16" not in repr(dplab.diagnose(halved))
     under_lightning = msgspec.structs.replace(plain.facts, observed=Observed(framework="Lightning"))
     assert "DDPStrategy" in first(dplab.Timeline(under_lightning, plain.tables)).fix
