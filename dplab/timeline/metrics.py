@@ -76,8 +76,9 @@ def transfer_starts(collectives: Table) -> Floats:
     _, which = np.unique(collective_keys(collectives), return_inverse=True)
     last_join = np.full(len(collectives), -np.inf)
     np.maximum.at(last_join, which, collectives["start_ms"])
-    starts: Floats = np.minimum(last_join[which], collectives["end_ms"])
-    return starts
+    # A rank that has no part in a hop of dplab's tree only waits for the others.
+    is_idle = is_kind(collectives, "recv") & (collectives["bucket"] >= 0) & (collectives["nbytes"] == 0)
+    return np.minimum(np.where(is_idle, np.inf, last_join[which]), collectives["end_ms"])
 
 
 def computing(tables: Tables) -> Intervals:

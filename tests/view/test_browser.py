@@ -60,8 +60,9 @@ def test_the_first_notebook(tmp_path, gpt_run, monkeypatch):
         notebook.run_all()
         assert notebook.errors() == []
         board = Board(page)
-        board.root.evaluate("root => root.scrollIntoView()")
         board.wait_for("default cap", "measured on an emulated link")
+        for part in (board.status, board.chart):
+            expect(part).to_be_in_viewport(ratio=0.99)
         expect(board.bars("transfer")).to_have_count(2 * 2)
         expect(board.trends.locator("image")).to_have_count(1)
         whole, last = board.root.bounding_box(), board.trends.bounding_box()

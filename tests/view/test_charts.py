@@ -21,6 +21,13 @@ def trace(figure, name):
     return next(own for own in figure.data if own.name == name)
 
 
+def test_a_rank_that_sits_a_hop_out_transfers_nothing(lab3):
+    run = lab3.run(models.wide(), strategy="bucketed", bucket_cap_mb=99, all_reduce="tree", link="ethernet-1g", steps=1)
+    transfers = trace(dplab.gantt(run), "transfer")
+    assert sum(ms > 0 for ms in transfers.x) == 4 + 2 + 2
+    assert sum(transfers.x) == pytest.approx(run.steps["transfer_ms"].sum(), rel=1e-4)
+
+
 def test_bars_are_the_spans(gpt_run):
     figure = dplab.gantt(gpt_run, step=2)
     spans = gpt_run.spans.query("step == 2")

@@ -23,6 +23,13 @@ class Kind(NamedTuple):
             marker["pattern"] = self.pattern
         return marker
 
+    @property
+    def swatch(self) -> str:
+        """As text. The stroke fills the gaps between stripes, where a dark page would show."""
+        striped = self.pattern is _STRIPES
+        ground = f";paint-order:stroke;stroke:{_STRIPES['bgcolor']};stroke-width:2px" * striped
+        return f'<span style="fill:{self.colour};font-size:15px{ground}">{"▨" if striped else "■"}</span>'
+
 
 _DARK = "rgba(60,60,60,0.75)"
 _STRIPES = {"shape": "/", "fgcolor": style.VERMILION, "bgcolor": "#FBE3D5", "size": 6, "solidity": 0.45}
@@ -62,8 +69,7 @@ def annotations(names: list[str], *, left: int, below: int) -> list[dict[str, An
     for name in names:
         kind = KINDS[name]
         if kind.meaning:
-            swatch = f'<span style="fill:{kind.colour};font-size:15px">{"▨" if name == "exposed" else "■"}</span>'
             place = {"y": 0, "yanchor": "top", "xshift": x, "yshift": -below}
-            row.append(style.caption([f"{swatch} {name}"], hovertext=kind.meaning, font={"size": 11}, **place))
+            row.append(style.caption([f"{kind.swatch} {name}"], hovertext=kind.meaning, font={"size": 11}, **place))
             x += _LETTER_PX * len(name) + _GAP_PX
     return row

@@ -36,7 +36,10 @@ export function mount(el, host, signal) {
     const { data, layout } = figure();
     // A copy, since Plotly writes into the layout that it is given.
     Plotly.react(div, data, { ...structuredClone(layout), width: body.clientWidth }, CONFIG).catch(fail);
-    if (!before) listen(div);
+    if (before) return;
+    listen(div);
+    // Run All scrolls to the last cell while its output is still empty.
+    if (div === gantt && el.closest(".jp-Cell.jp-mod-active")) body.scrollIntoView({ block: "nearest" });
   }
 
   function listen(div) {
