@@ -78,9 +78,9 @@ GPUS = {
     "v100-32gb": _volta("V100 32 GB", 32),
     "a100-40gb": _ampere("A100 40 GB", 40, 1555),
     "a100-80gb": _ampere("A100 80 GB", 80, 2039),
-    "h100-80gb": _hopper("H100 80 GB", 80, 3350),
-    "h100-pcie": _hopper("H100 PCIe", 80, 2000, 756, 51),
-    "h200": _hopper("H200", 141, 4800),
+    "h100-80gb": _hopper("H100 80 GB", 79.6, 3350),
+    "h100-pcie": _hopper("H100 PCIe", 79.6, 2000, 756, 51),
+    "h200": _hopper("H200", 140.4, 4800),
 }
 # Only their ratios count: for sharing out a step whose length is known.
 SOME_DEVICE = {
