@@ -20,7 +20,7 @@ VARIANTS = [
     {"gradient_as_bucket_view": True, "accumulate": 2},
     {"strategy": "hsdp", "shard_size": 1},
     {"strategy": "zero2", "accumulate": 2, "no_sync": False},
-    MIXED | {"accumulate": 3},
+    MIXED | {"accumulate": 3, "batch_size": 32},  # many CPUs are very slow in bf16
 ]
 
 
