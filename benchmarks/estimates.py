@@ -76,7 +76,7 @@ def trainer(job, device):
     with device:
         module = workload.model()
     if job.checkpointing:
-        module.gradient_checkpointing_enable({"use_reentrant": False})
+        module.activation_checkpointing_enable({"use_reentrant": False})
     model = torch.nn.parallel.DistributedDataParallel(module)
     optimizer = workload.optimizer([own for own in model.parameters() if own.requires_grad])
 

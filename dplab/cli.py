@@ -9,15 +9,26 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy import msgspec
 
 import dplab
 from dplab.io.atomic import check_writable
-
-if TYPE_CHECKING:
-    from dplab.config.workload import Workload
+lazy from dplab import workloads
+lazy from dplab.config.workload import Workload
+lazy from dplab.diagnosis import gate
+lazy from dplab.doctor import launch
+lazy from dplab.doctor.report import Report
+lazy from dplab.io.recording import recordings_in
+lazy from dplab.recording.launching.command import run_recorded
+lazy from dplab.recording.options import NO_STEP, Options
+lazy from dplab.runtime.worker.launched import run_as_rank
+lazy from dplab.view.comparison_report import write_comparison
+lazy from dplab.view.doctor_report import write_doctor_report
+lazy from dplab.workloads.from_file import workload_in
+lazy from dplab.workloads.hugging_face import causal_lm
 
 app = typer.Typer(
     help="See, predict and tune data-parallel training.",
@@ -54,8 +65,6 @@ def _plain_errors() -> Iterator[None]:
 
 def _json(answer: object) -> str:
     """NaN becomes null, since JSON has no NaN."""
-    import msgspec
-
     return msgspec.json.format(msgspec.json.encode(answer, enc_hook=float)).decode()
 
 
@@ -76,7 +85,7 @@ def _settings(words: list[str]) -> dict[str, Any]:
     return settings
 
 
-def _workload(target: str, out: Path | None = None) -> "Workload | str":
+def _workload(target: str, out: Path | None = None) -> Workload | str:
     file, _, name = target.rpartition(":")
     if not file and not target.endswith(".py"):
         if os.sep in target:
@@ -85,8 +94,6 @@ def _workload(target: str, out: Path | None = None) -> "Workload | str":
                 "the fixes that it can see."
             )
         return target
-    from dplab.workloads.from_file import workload_in
-
     file, name = (file, name) if file else (target, "workload")
     if out and out.is_file():
         check_writable(out, [Path(file)])
@@ -137,8 +144,6 @@ def run(
         settings = _settings(context.args)
         checked, chosen = dplab.Settings().changed(**settings), _workload(workload, out)
         if _under_torchrun(world_size):
-            from dplab.runtime.worker.launched import run_as_rank
-
             run_as_rank(chosen, checked, out := out or Path("runs/dplab"), device)
             if os.environ["RANK"] == "0":
                 typer.echo(f"{dplab.load(out)}\nRecorded in {out}")
@@ -193,9 +198,6 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Find what fits and what is fastest, with no GPU and no weights. Settings that follow are held fixed."""
-    from dplab import workloads
-    from dplab.workloads.hugging_face import causal_lm
-
     with _plain_errors(), contextlib.redirect_stdout(sys.stderr):
         if not link and world_size > 1:
             raise ValueError("Several GPUs need --link, such as nvlink-h100, or for nodes nvlink-h100+infiniband-400g.")
@@ -228,8 +230,6 @@ def doctor(
 ) -> None:
     """Check this machine, or under torchrun all of a job's, and dplab's own figures there. Exit with 1 on a fault."""
     with _plain_errors():
-        from dplab.doctor import launch
-        from dplab.doctor.report import Report
 
         def publish(report: Report) -> None:
             print(_json(report.as_dict()) if as_json else report, file=stdout, flush=True)
@@ -238,8 +238,6 @@ def doctor(
             elif out:
                 typer.echo(f"dplab: no link was measured, so {out} is not written.", err=True)
             if html:
-                from dplab.view.doctor_report import write_doctor_report
-
                 write_doctor_report(report, html)
 
         expected, stdout = dplab.Link.preset(link) if link else None, sys.stdout
@@ -262,10 +260,6 @@ def record(
     sequence_length: Annotated[int | None, typer.Option(help="Tokens in a sample, if not seen.")] = None,
 ) -> None:
     """Run a training script as it is, and record it. The summary goes to stderr; the exit code is the command's."""
-    from dplab.io.recording import recordings_in
-    from dplab.recording.launching.command import run_recorded
-    from dplab.recording.options import NO_STEP, Options
-
     with _plain_errors():
         options = Options.of(out, trace_every, batch_size, sequence_length)
         check_writable((folder := Path(options.folder)) / "recording")
@@ -340,8 +334,6 @@ def compare(
 ) -> None:
     """Exit with 1 if AFTER's throughput over wall time is below BEFORE's, beyond the threshold and the noise."""
     with _plain_errors():
-        from dplab.diagnosis import gate
-
         answer = gate.Gate(
             dplab.load(before),
             dplab.load(after),
@@ -351,8 +343,6 @@ def compare(
             allow_different_models=allow_different_models,
         )
         if html:
-            from dplab.view.comparison_report import write_comparison
-
             write_comparison(answer.comparison, html, answer)
         typer.echo(_json(answer.as_dict()) if as_json else answer)
     codes = {gate.PASSED: 0, gate.FAILED: SLOWER, gate.INCONCLUSIVE: UNDECIDED if fail_on_inconclusive else 0}

@@ -38,7 +38,7 @@ def format_duration(ms: float) -> str:
 
 def format_columns(rows: Sequence[Sequence[str]], gap: int) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [(" " * gap).join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [(" " * gap).join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows]
 
 
 def plural(count: int, noun: str) -> str:

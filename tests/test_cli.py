@@ -104,7 +104,7 @@ def test_an_output_that_cannot_be_written_is_refused_before_measuring(tmp_path, 
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("deep.json", lambda: b"[" * 20_000 + b"]" * 20_000, "nested"),
+        ("deep.json", lambda: b"[" * 10**6 + b"]" * 10**6, "nested"),
         ("bomb.json.gz", lambda: gzip.compress(b"[") + gzip.compress(b" " * 2**24) * 600, "times its size"),
         ("job.py", lambda: b"\nimport no_such_module as workload", "line 2, could not be run: ModuleNotFoundError"),
         ("job.py", lambda: b"def broken(:", "SyntaxError"),

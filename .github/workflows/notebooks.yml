@@ -11,7 +11,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.15"
       # Elsewhere: pip install "git+<dplab's URL>". The dplab on PyPI is another project.
       - run: pip install ".[huggingface]"
       - run: pytest --nbval-lax --nbval-current-env notebooks

@@ -140,7 +140,7 @@ class Settings(Batching, Precision, Parallelism, Measurement):
     def spec(self) -> StrategySpec:
         return STRATEGIES[self.strategy]
 
-    def under(self, strategy: str) -> "Settings":
+    def under(self, strategy: str) -> Settings:
         """For another strategy, without the settings that it does not have."""
         spec = Settings(strategy=strategy).spec
         lacking = spec.lacking.union(() if spec.sharder == "fsdp" or self.activation_checkpointing else ["blocks"])
@@ -179,7 +179,7 @@ class Settings(Batching, Precision, Parallelism, Measurement):
     def smallest_cap_mb(self) -> float:
         return 1.0 if self.compile else 0.0
 
-    def changed(self, **changes: Any) -> "Settings":
+    def changed(self, **changes: Any) -> Settings:
         """A copy with users' keyword arguments applied. Either way of sizing buckets replaces the other."""
         names = [field.name for field in fields(self)]
         for name in changes:
@@ -213,9 +213,7 @@ class Settings(Batching, Precision, Parallelism, Measurement):
 
     def ddp_kwargs(self) -> dict[str, Any]:
         """The arguments of DistributedDataParallel that differ from its defaults."""
-        own = {name: value for name, value in sorted(self.training_kwargs().items()) if name in DDP_OPTIONS}
-        # Still no whole byte; torch 2.11 takes 0 for a missing value.
-        return own | {"bucket_cap_mb": 1e-9} if self.bucket_cap_mb == 0 else own
+        return {name: value for name, value in sorted(self.training_kwargs().items()) if name in DDP_OPTIONS}
 
     def training_kwargs(self) -> dict[str, Any]:
         """The settings that differ from their defaults, apart from how a run is measured."""

@@ -1,11 +1,9 @@
 """torch's rule for cutting gradients into buckets. tests/test_bucket_rule.py holds it to real DDP."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
 from dplab.units import MIB
 
@@ -15,7 +13,6 @@ if TYPE_CHECKING:
     from dplab.timeline.metrics import Floats
 
 Layout = tuple[tuple[int, ...], ...]
-Member = TypeVar("Member")
 
 
 def limits(settings: Settings) -> list[int]:
@@ -35,7 +32,7 @@ def layout(parameters: Sequence[Parameter], ready_order: Sequence[int], settings
     return tuple(sorted(cut(parameters, sorted(ready_order), limits(settings)), reverse=True))
 
 
-class BucketAssigner(Generic[Member]):
+class BucketAssigner[Member]:
     """A tensor is added first, and its bucket closes if it has then reached the limit.
 
     Each dtype fills buckets of its own and has its own place in the limits.

@@ -10,6 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from dplab import checks
 from dplab.units import format_bytes, format_number, plural
+lazy from dplab.costs.presets import as_link
+lazy from dplab.io import link_file
+lazy from dplab.io.nccl_tests import read_link
+lazy from dplab.view.cells import mime_bundle
+lazy from dplab.view.charts.link import link_chart
 
 ALGORITHMS = ("ring", "tree", "best")
 _PIPELINED_BYTES = 2**27  # fitted to all_reduce_perf on two nodes of H100s
@@ -47,7 +52,7 @@ class Link:
     has_reduce_scatter: bool = True  # gloo does an all-reduce in its place
     contention: Contention | None = None
     # With these, this link joins the nodes, and `within` joins the ranks of each.
-    within: "Link | None" = None
+    within: Link | None = None
     ranks_per_node: int = 1
 
     def __post_init__(self) -> None:
@@ -60,41 +65,31 @@ class Link:
             checks.whole_number("curve_ranks", self.curve_ranks, least=2)
 
     @classmethod
-    def preset(cls, name: str) -> "Link":
-        from dplab.costs.presets import as_link
-
+    def preset(cls, name: str) -> Link:
         return as_link(name)
 
     @classmethod
-    def two_level(cls, *, within: "Link | str", between: "Link | str", ranks_per_node: int = 8) -> "Link":
+    def two_level(cls, *, within: Link | str, between: Link | str, ranks_per_node: int = 8) -> Link:
         """Nodes of `ranks_per_node` ranks. `between` is each rank's own share of the network."""
-        from dplab.costs.presets import as_link
-
         inner, outer = as_link(within), as_link(between)
         name = f"{inner} in nodes of {ranks_per_node}, {outer} between"
         return replace(outer, within=inner, ranks_per_node=ranks_per_node, name=name)
 
     @classmethod
-    def from_nccl_tests(cls, output: str | PathLike[str]) -> "Link":
+    def from_nccl_tests(cls, output: str | PathLike[str]) -> Link:
         """From `all_reduce_perf`'s output: the path of a file, or the pasted text."""
-        from dplab.io.nccl_tests import read_link
-
         return read_link(output)
 
     @classmethod
-    def load(cls, path: str | PathLike[str]) -> "Link":
+    def load(cls, path: str | PathLike[str]) -> Link:
         """From `save`, `dplab doctor` or nccl-tests. Any `link=` takes the path too."""
-        from dplab.io import link_file
-
         return link_file.load(path)
 
     def save(self, path: str | PathLike[str]) -> None:
-        from dplab.io import link_file
-
         link_file.save(self, path)
 
     @classmethod
-    def from_curve(cls, curve: Curve, world_size: int, *, algorithm: str = "best", **about: Any) -> "Link":
+    def from_curve(cls, curve: Curve, world_size: int, *, algorithm: str = "best", **about: Any) -> Link:
         """From all-reduces measured on `world_size` ranks, as (bytes, ms)."""
         (small, small_ms), (next_size, next_ms) = curve[0], curve[min(1, len(curve) - 1)]
         # Where the smallest size is already large, follow the curve's first piece back to zero bytes.
@@ -206,9 +201,6 @@ class Link:
         return f"Link({self.name}: {figures})" if self.name else f"Link({figures})"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from dplab.view.cells import mime_bundle
-        from dplab.view.charts.link import link_chart
-
         return mime_bundle(link_chart(self), self)
 
 

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections import defaultdict
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from dplab import checks
 from dplab.diagnosis.diagnosis import Diagnosis, diagnose
@@ -15,7 +15,9 @@ from dplab.timeline.throughput.verdict import DEFAULT_THRESHOLD, FASTER, SLOWER,
 from dplab.timeline.timeline import Timeline
 from dplab.units import format_bytes, format_columns, plural
 
-PASSED, FAILED, INCONCLUSIVE = "passed", "failed", "inconclusive"
+PASSED: Final = "passed"
+FAILED: Final = "failed"
+INCONCLUSIVE: Final = "inconclusive"
 RESULTS = defaultdict(lambda: INCONCLUSIVE, {SLOWER: FAILED, FASTER: PASSED, WITHIN_THRESHOLD: PASSED})  # of verdicts
 NAMES = ("BEFORE", "AFTER")
 _LETTERS_IN_LINE = 100

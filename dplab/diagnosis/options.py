@@ -9,6 +9,7 @@ _HANDLER = "pass kwargs_handlers=[DistributedDataParallelKwargs({})] to Accelera
 _STRATEGY = "pass strategy=DDPStrategy({}) to the Trainer"
 SPELLINGS = {
     "workers": {"": "give the DataLoader num_workers={}", "Trainer": "pass dataloader_num_workers={}" + _ARGUMENTS},
+    "fork": {"": 'multiprocessing_context="fork"', "Trainer": 'dataloader_multiprocessing_context="fork"'},
     "persistent_workers": {
         "": "give the DataLoader persistent_workers=True",
         "Trainer": "pass dataloader_persistent_workers=True" + _ARGUMENTS,
@@ -20,7 +21,7 @@ SPELLINGS = {
         "Accelerate": "leave find_unused_parameters out of DistributedDataParallelKwargs",
     },
     "buffers": {
-        "": "pass forward_sync_buffers=False (broadcast_buffers=False before torch 2.13)",
+        "": "pass forward_sync_buffers=False",
         "Trainer": "pass ddp_broadcast_buffers=False" + _ARGUMENTS,
         "Lightning": _STRATEGY.format("broadcast_buffers=False"),
         "Accelerate": _HANDLER.format("broadcast_buffers=False"),

@@ -56,7 +56,7 @@ class Traffic:
         return self.median(metrics.union(spans).total(len(self.tables.steps)))
 
     def total(self, values: ArrayLike) -> float:
-        return self.median(np.bincount(self._rows, values, len(self.tables.steps)).astype(np.float64))
+        return self.median(np.bincount(self._rows, np.asarray(values), len(self.tables.steps)).astype(np.float64))
 
     def count(self, which: Mask) -> int:
         return round(self.total(which))

@@ -109,7 +109,7 @@ class _Watchdog:
 
     def __init__(self, store: dist.Store, timeout_s: float, publish: Callable[[Report], None]) -> None:
         # Its own connection: the main thread may be blocked on the other.
-        self._store = dist.PrefixStore("dplab-doctor", store.clone())  # type: ignore[attr-defined]
+        self._store = dist.PrefixStore("dplab-doctor", store.clone())
         self._timeout_s, self._publish = timeout_s, publish
         self._rank, self._ranks = int(os.environ["RANK"]), range(int(os.environ["WORLD_SIZE"]))
         self.done, self.shared = threading.Event(), SharedState()

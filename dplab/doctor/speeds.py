@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,6 @@ _SIDE = {"cpu": 512, "cuda": 8192}
 _COPIED_BYTES = {"cpu": 64 * MIB, "cuda": 512 * MIB}
 _LARGEST_MESSAGE = {"cpu": 16 * MIB, "cuda": 256 * MIB}
 _ALL_PAIRS_S, _PAIR_S = 8.0, 0.5
-Value = TypeVar("Value")
 
 
 class Speeds(NamedTuple):
@@ -25,7 +24,7 @@ class Speeds(NamedTuple):
     memory_gbs: float  # read and written
 
 
-def from_all(own: Value) -> list[Value]:
+def from_all[Value](own: Value) -> list[Value]:
     dist.all_gather_object(values := [own] * dist.get_world_size(), own)
     return values
 

@@ -39,7 +39,7 @@ def _nvidia_smi(*arguments: str) -> str:
     """Empty where it is missing or fails, as on AMD's GPUs."""
     try:
         return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=15).stdout
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError, subprocess.TimeoutExpired:
         return ""
 
 

@@ -7,6 +7,8 @@ from dplab.io.recording import Recording, name_in, recordings_in
 from dplab.io.runfile import RunFile, is_run_file
 from dplab.io.sources import json_files_by_depth
 from dplab.timeline.timeline import Timeline
+lazy from dplab.io.traces.assembly import load_traces
+lazy from dplab.io.traces.events import NotATrace
 
 
 def load(path: str | PathLike[str]) -> Timeline:
@@ -37,15 +39,11 @@ def _read(path: str | PathLike[str]) -> Timeline:
 
 
 def _traced(files: list[Path], name: str) -> Timeline:
-    from dplab.io.traces.assembly import load_traces  # a tenth of `dplab report`'s time
-
     return load_traces(files, name)
 
 
 def _traced_folder(folder: Path) -> Timeline:
     """The traces that lie least deep. Recordings in its folders come before traces there."""
-    from dplab.io.traces.events import NotATrace
-
     inside = sorted({file.parent.name for file in folder.glob("*/*.dplab")})
     refusals = []
     for files in json_files_by_depth(folder):

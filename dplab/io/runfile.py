@@ -52,7 +52,7 @@ class Rows(msgspec.Struct, tag="rows"):
     replaces: bool = False  # its first step is the last one of the frame before, which has gone on since
 
     @classmethod
-    def of(cls, tables: Tables, known_names: int = 0, known_groups: int = 1) -> "Rows":
+    def of(cls, tables: Tables, known_names: int = 0, known_groups: int = 1) -> Rows:
         names, groups = tables.names[known_names:], tables.groups[known_groups:]
         return cls(tables.steps.tobytes(), tables.spans.tobytes(), names, groups, tables.events.tobytes())
 

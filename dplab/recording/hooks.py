@@ -39,7 +39,7 @@ FRAMEWORK_CALLS = {
 class Hooks:
     """Classes are patched, since a hook on a model or an optimizer would go into its copies and pickles."""
 
-    def __init__(self, patches: Patches, recorder: "Recorder") -> None:
+    def __init__(self, patches: Patches, recorder: Recorder) -> None:
         self._patches, self._gate = patches, Gate()
         self._waiting = dict(FRAMEWORK_CALLS)
         event, loop = recorder.event, recorder.loop

@@ -53,14 +53,8 @@ class HostWatcher:
 
     def sample(self, *, on_gpu: bool) -> None:
         """From another thread."""
-        collecting = gc.isenabled()
-        gc.disable()  # in Python 3.11, a collection inside _current_frames can deadlock (CPython issue 106883)
-        try:
-            now, frame = time.perf_counter(), sys._current_frames().get(self._thread)
-            site = site_of(frame)
-        finally:
-            if collecting:
-                gc.enable()
+        now, frame = time.perf_counter(), sys._current_frames().get(self._thread)
+        site = site_of(frame)
         if frame and site:
             kind = "sync" if on_gpu and _SYNCHRONISES.search(_line(frame)) else "sample"
             self._events.append(HostEvent(now, kind, SAMPLE_EVERY_S * 1e3, site))

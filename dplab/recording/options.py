@@ -15,7 +15,7 @@ class Options(NamedTuple):
     sequence_length: int | None
 
     @classmethod
-    def of(cls, folder: Path, *numbers: int | None) -> "Options":
+    def of(cls, folder: Path, *numbers: int | None) -> Options:
         """The folder is made absolute, since a script may change its directory."""
         named = zip(cls._fields[1:], numbers, strict=True)
         checked = (None if value is None else checks.whole_number(name, value, least=1) for name, value in named)

@@ -41,7 +41,7 @@ _UNSEEN_FORWARD = (
     "No call of a model was seen before backward, as when the whole step is compiled. "
     "So forward includes the loop's own code before it."
 )
-_ACTIVE: weakref.WeakSet["Recorder"] = weakref.WeakSet()
+_ACTIVE: weakref.WeakSet[Recorder] = weakref.WeakSet()
 
 
 class Recorder:

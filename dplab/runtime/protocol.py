@@ -19,7 +19,6 @@ class Survey(NamedTuple):
 class Machine(NamedTuple):
     gpus: int
     torch_version: str
-    takes_cap_lists: bool
 
 
 class Join(NamedTuple):

@@ -7,6 +7,7 @@ from dplab.config.settings import Settings
 from dplab.search.hooks import POWERSGD_HELPER, compression_hook
 from dplab.timeline.observations import Structure
 from dplab.units import FULL_DTYPES
+lazy from dplab.training.selective import keep_every_other_product
 
 _DEVICE = "next(model.parameters()).device.type"
 
@@ -65,8 +66,6 @@ def _checkpoint(source: _Source, settings: Settings, structure: Structure) -> No
     names = "CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts" if selective else "checkpoint"
     source.imports = ["from functools import partial\n", *source.imports, f"from torch.utils.checkpoint import {names}"]
     if selective:
-        from dplab.training.selective import keep_every_other_product  # it imports torch
-
         source.imports.insert(0, "from typing import Any")
         source.helpers.append(inspect.getsource(keep_every_other_product).strip())
     if structure.has_cache:
@@ -80,8 +79,6 @@ def _checkpoint(source: _Source, settings: Settings, structure: Structure) -> No
 
 
 def _replicate(source: _Source, settings: Settings) -> None:
-    from dplab.training.strategies.ddp import ddp_arguments  # it imports torch
-
     source.imports.append("from torch.nn.parallel import DistributedDataParallel")
     source.remarks.append("Move the model to its GPU first.")
     if settings.compile:
@@ -89,7 +86,7 @@ def _replicate(source: _Source, settings: Settings) -> None:
     if settings.split_embeddings:
         source.imports.append("\nimport dplab")
         source.body.append("dplab.split_embeddings(model)")
-    options = "".join(f", {name}={value!r}" for name, value in ddp_arguments(settings).items())
+    options = "".join(f", {name}={value!r}" for name, value in settings.ddp_kwargs().items())
     source.body.append(f"model = DistributedDataParallel(model{options})")
     if half := settings.gradient_dtype:
         source.imports.append(

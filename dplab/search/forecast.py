@@ -19,10 +19,9 @@ def _compute(settings: Settings) -> Hashable:
 
 
 class Forecast:
-    def __init__(self, profiled: Timeline, takes_cap_lists: bool) -> None:
+    def __init__(self, profiled: Timeline) -> None:
         self.first = Predictor(profiled)
         self._predictors = {_compute(profiled.settings): self.first}
-        self._takes_cap_lists = takes_cap_lists
 
     def replace_first(self, run: Timeline) -> None:
         self.first = self._predictors[_compute(run.settings)] = Predictor(run)
@@ -48,7 +47,7 @@ class Forecast:
     def with_best_buckets(self, settings: Settings) -> Settings:
         """A size for each bucket only where that clearly beats one cap, which every framework takes."""
         uniform, predictor = self.with_best_cap(settings), self._predictor(settings)
-        if not (predictor and settings.can_change_buckets and self._takes_cap_lists) or settings.compile:
+        if not (predictor and settings.can_change_buckets) or settings.compile:
             return uniform
         plans = [settings.changed(bucket_cap_mb_list=caps) for caps in bucket_search.plans(predictor, settings)]
         times = {own: predictor.step_ms(own) for own in (uniform, *plans)}

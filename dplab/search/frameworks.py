@@ -56,7 +56,7 @@ def trainer(settings: Settings, optimizer: str = "", world_size: int = 1) -> str
         per_device_train_batch_size=settings.batch_size,
         gradient_accumulation_steps=_accumulation(settings),
         accelerator_config=None if settings.no_sync else {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
-        gradient_checkpointing=bool(settings.activation_checkpointing) or None,
+        activation_checkpointing=bool(settings.activation_checkpointing) or None,
         optim="adamw_torch_fused" if settings.fused_optimizer and optimizer == "AdamW" else None,
         torch_compile_backend=settings.compile,
         **{settings.half: True} if settings.half else {},

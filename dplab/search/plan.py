@@ -3,7 +3,9 @@
 import textwrap
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas as pd
 
 from dplab import checks
 from dplab.config.workload import Workload
@@ -17,9 +19,7 @@ from dplab.simulation.simulator import LARGEST_WORLD
 from dplab.timeline.timeline import Timeline
 from dplab.training.blocks import structure_of
 from dplab.units import format_bytes, format_columns, format_ms, format_number, plural
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from dplab.view.plan import show_plan
 
 _FITTING_SHOWN, _OTHERS_SHOWN = 6, 3
 _COLUMNS = ("strategy", "shard_size", "autocast", "param_dtype", "reduce_dtype", "gradient_dtype",
@@ -34,9 +34,8 @@ class Plan:
         self.candidates = planner.candidates(world_size, link, global_batch_size)
 
     @cached_property
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """Those that fit, the fastest first; then the others, the smallest first."""
-        import pandas as pd
 
         def row(own: Candidate) -> dict[str, Any]:
             numbers = {
@@ -130,8 +129,6 @@ class Plan:
         )
 
     def _ipython_display_(self) -> None:
-        from dplab.view.plan import show_plan
-
         show_plan(self)
 
 

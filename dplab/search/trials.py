@@ -1,7 +1,5 @@
 """The tuner's real runs: timing settings, and training under them to compare the weights."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

@@ -1,7 +1,5 @@
 """Tuning a step. The simulator prunes, short duels choose one change at a time, and fresh rounds confirm the result."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections import defaultdict
@@ -124,7 +122,7 @@ class _Tuner:
         before = lease.inspect()
         run = trials.run(self.default.changed(steps=_PROFILED_STEPS), 0)
         buffers = {own.buffers for own in (*before, *lease.inspect())}
-        self.forecast = Forecast(run, lease.supervisor.pool.takes_cap_lists)
+        self.forecast = Forecast(run)
         trials.step_ms, trials.batch_size = run.medians["step_ms"], self.forecast.first.profile.samples
         constant, share = len(buffers) == 1 and None not in buffers, run.medians["optimizer_ms"] / trials.step_ms
         self.job = Job(run.facts, before[0], constant, trials.batch_size, share)

@@ -4,7 +4,9 @@ import html
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+lazy import pandas as pd
 
 from dplab.config.settings import Settings
 from dplab.search.code import wrapping_code
@@ -13,9 +15,6 @@ from dplab.timeline.observations import Inspection
 from dplab.timeline.significance import CONFIDENCE, Gain
 from dplab.timeline.timeline import Timeline
 from dplab.units import format_ms, format_number
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 WORTH_MORE_ROUNDS = 0.04  # a gain that is not yet certain
 
@@ -70,9 +69,7 @@ class Tuning:
     @property
     def kwargs(self) -> dict[str, Any]:
         """The best that `DistributedDataParallel(model, **kwargs)` gives alone."""
-        from dplab.training.strategies.ddp import ddp_arguments  # it imports torch
-
-        return ddp_arguments(self.ddp_only.settings)
+        return self.ddp_only.settings.ddp_kwargs()
 
     @property
     def is_tie(self) -> bool:
@@ -83,17 +80,13 @@ class Tuning:
         return self.best.gain
 
     @property
-    def table(self) -> "pd.DataFrame":
-        import pandas as pd
-
+    def table(self) -> pd.DataFrame:
         columns = ["settings", "buckets", "predicted_ms", "measured_ms", "gain", "gain_low", "gain_high"]
         return pd.DataFrame([(a.settings.describe(), *a[1:4], *a.gain) for a in self.arms], columns=columns)
 
     @property
-    def options(self) -> "pd.DataFrame":
+    def options(self) -> pd.DataFrame:
         """What changes the result, and is chosen only if it is in `allow`."""
-        import pandas as pd
-
         table = pd.DataFrame(self.offers, columns=list(Offer._fields))
         return table.assign(allowed=table["option"].isin(self.allowed)).set_index("option")
 
@@ -165,7 +158,7 @@ class Tuning:
         ]
         return list(filter(None, sentences))
 
-    def _tables(self) -> "list[tuple[str, pd.DataFrame]]":
+    def _tables(self) -> list[tuple[str, pd.DataFrame]]:
         table = self.table.drop(columns=["gain_low", "gain_high"]).round(1)
         tables = [("", table.assign(gain=["", *(str(arm.gain) for arm in self.arms[1:])]))]
         if len(offers := self.options.query("not allowed").drop(columns="allowed").reset_index()):

@@ -45,11 +45,11 @@ class Basis:
     jitter_ms: float = 0.0  # standard deviation of a rank's micro-batch from step to step
     spread: float = 0.0  # of the ranks' lasting speeds, as a share
     assumptions: tuple[str, ...] = ()
-    make_profiler: "Callable[[], ShapeProfiler] | None" = None  # where the workload is at hand
+    make_profiler: Callable[[], ShapeProfiler] | None = None  # where the workload is at hand
     _profiles: dict[Any, Profile] = field(default_factory=dict)
 
     @cached_property
-    def profiler(self) -> "ShapeProfiler":
+    def profiler(self) -> ShapeProfiler:
         assert self.make_profiler
         return self.make_profiler()
 

@@ -24,6 +24,7 @@ from dplab.timeline.metadata import Parameter, RunMetadata
 from dplab.timeline.metrics import Floats
 from dplab.timeline.tables import COLLECTIVES, PURPOSES, Tables, is_kind
 from dplab.timeline.timeline import Timeline
+lazy from dplab.simulation.shapes.profiler import ShapeProfiler
 
 _CLEAR_ERROR = 0.06  # of the step
 _MAD_TO_SIGMA = 1.4826
@@ -115,8 +116,6 @@ def scheduled_memory(facts: RunMetadata) -> Memory:
 
 
 def _profiler(*arguments: Any) -> Any:
-    from dplab.simulation.shapes.profiler import ShapeProfiler  # it imports torch
-
     return ShapeProfiler(*arguments)
 
 
@@ -160,7 +159,7 @@ def _shares(facts: RunMetadata) -> Floats:
     sizes = np.array([math.prod(own.shape) for own in facts.parameters], np.float64)
     blocks = np.array([own.block for own in facts.parameters])
     for block, elements in _elements(facts.frozen).items():  # backward passes through those too
-        sizes[blocks == block] += elements / max((blocks == block).sum(), 1)
+        sizes[blocks == block] += elements / max(int((blocks == block).sum()), 1)
     # What comes before the first block is mostly a table to look up in. If it is tied, the head is its work.
     leading = np.arange(len(sizes)) < (blocks != ROOT).argmax()
     tied = sum(size for size, own, leads in zip(sizes, facts.parameters, leading, strict=True) if own.aliases and leads)

@@ -60,7 +60,7 @@ class Network(NamedTuple):
         own = self.link and self.link.contention
         queued = alone * (np.interp(sizes, *np.array(own.queued).T) if own and own.queued else 1.0)
         lost = contention.lost_ms_per_mib * sizes * bus_factor(kind, ranks.size) / MIB + contention.lost_share * alone
-        return list(map(Cost, alone.tolist(), queued.tolist(), (lost * (alone > 0)).tolist()))
+        return list(map(Cost, alone.tolist(), queued.tolist(), (lost * (alone > 0)).tolist(), strict=True))
 
     def crosses_nodes(self, ranks: Ranks) -> bool:
         return not (self.link and self.link.within) or ranks.size * ranks.stride > self.link.ranks_per_node

@@ -70,7 +70,7 @@ class Pass:
         """Where blocks begin, if there are not too many."""
         return self._cuts[bisect_right(self._cuts, first) : bisect_left(self._cuts, end)]
 
-    def scaled(self, time: float, memory: float = 1.0) -> "Pass":
+    def scaled(self, time: float, memory: float = 1.0) -> Pass:
         peaks = (self.peaks - self.gradient_bytes).clip(0) * memory + self.gradient_bytes
         return replace(self, ms=self.ms * time, kept=self.kept * memory, peaks=self.peaks if memory == 1 else peaks)
 
@@ -115,11 +115,11 @@ class Profile:
     lookups_scale: float = 1.0  # this micro-batch, over the one in which they were counted
     split: bool = False  # gradients arrive as under split_embeddings
 
-    def under(self, settings: Settings) -> "Profile":
+    def under(self, settings: Settings) -> Profile:
         return self._split if settings.split_embeddings else self
 
     @cached_property
-    def _split(self) -> "Profile":
+    def _split(self) -> Profile:
         return replace(self, split=True)
 
     def row_bytes(self, batches: float, untied_batches: float) -> int:
@@ -173,7 +173,7 @@ class Profile:
     def phases_ms(self) -> Floats:
         return np.array([self.data_ms, self.forward_ms, self.backward_ms])
 
-    def scaled(self, forward: float, backward: float, update: float) -> "Profile":
+    def scaled(self, forward: float, backward: float, update: float) -> Profile:
         return replace(
             self,
             forward=self.forward.scaled(forward),

@@ -43,7 +43,7 @@ class Scheduler:
         speeds: Iterable[float] = (1.0, 1.0, 1.0),
         detail: bool = False,
         memory: bool = True,
-        leader: "Scheduler | None" = None,
+        leader: Scheduler | None = None,
         is_root: bool = True,
         costs: dict[tuple[str, int, Ranks | None], Cost] | None = None,
     ) -> None:

@@ -44,7 +44,7 @@ def time_to_target(
     )
     batch = table["world_size"] * own_batch
 
-    def needed(scale: float) -> "pd.Series[float]":
+    def needed(scale: float) -> pd.Series[float]:
         return steps * (1 + scale / batch) / (1 + scale / training.batch_size)
 
     seconds = pd.concat(

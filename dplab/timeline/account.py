@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dplab.timeline.timeline import Timeline
 
 
-def of_recording(run: "Timeline") -> str:
+def of_recording(run: Timeline) -> str:
     total_ms, numbers = float(run.wall_ms.sum()) - run.start_up_ms, run.medians
     pauses = {kind: float(run.spent_ms(kind).max(1).sum()) for kind in ("evaluation", "checkpoint")}
     pauses["setup"] = float(run.spent_ms("setup").mean(1).sum()) - run.start_up_ms
@@ -27,7 +27,7 @@ def of_recording(run: "Timeline") -> str:
     return f"{wall}: {', '.join(parts)}. Peak memory {format_bytes(numbers['peak_bytes'])}.{unknown}"
 
 
-def of_estimate(run: "Timeline", course: MemoryOverTime) -> str:
+def of_estimate(run: Timeline, course: MemoryOverTime) -> str:
     numbers, capacity = run.medians, run.facts.hardware.device_bytes
     unit = "tokens" if numbers["tokens_per_s"] > 0 else "samples"
     text = f"{format_number(numbers[f'{unit}_per_s'])} {unit}/s" + f", MFU {numbers['mfu']:.0%}" * bool(capacity)

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas as pd
 
 from dplab import checks
 from dplab.timeline.naming import told_apart
@@ -11,9 +13,8 @@ from dplab.timeline.throughput.pace import RECURRING, common_unit, pace_of
 from dplab.timeline.throughput.verdict import DEFAULT_THRESHOLD, NO_VERDICT, Side, Verdict, judge
 from dplab.timeline.timeline import Timeline
 from dplab.units import format_bytes, format_ms, format_number, plural
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from dplab.view.cells import show_comparison
+lazy from dplab.view.comparison_report import write_comparison
 
 
 class Comparison:
@@ -62,7 +63,7 @@ class Comparison:
         names = self.names
         if not all(names) or len(set(names)) < len(names):
             names = [f"“{label}”" for label in self.labels]
-        return list(map(Side, names, self.runs, self._paces))
+        return list(map(Side, names, self.runs, self._paces, strict=True))
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -83,10 +84,8 @@ class Comparison:
         ]
 
     @property
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """Bytes sent in a step, and memory, are those of the rank that has most. `change` is in throughput."""
-        import pandas as pd
-
         against = [
             dict(zip(("change", "change_low", "change_high"), own.throughput, strict=True)) | {"verdict": own.outcome}
             for own in self.verdicts
@@ -120,10 +119,8 @@ class Comparison:
                 ]
         return texts
 
-    def printed_table(self) -> "pd.DataFrame":
+    def printed_table(self) -> pd.DataFrame:
         """What fits a notebook's width."""
-        import pandas as pd
-
         texts = {
             name: own for name, own in self.readable().items() if name not in ("peak memory", "steps after warm-up")
         }
@@ -137,14 +134,10 @@ class Comparison:
 
     def to_html(self, path: str | PathLike[str]) -> None:
         """Write the verdicts, figures, charts and findings as one page that needs no network."""
-        from dplab.view.comparison_report import write_comparison
-
         write_comparison(self, path)
 
     def __repr__(self) -> str:
         return "\n".join([self.printed_table().to_string(), *self.sentences()])
 
     def _ipython_display_(self) -> None:
-        from dplab.view.cells import show_comparison
-
         show_comparison(self)

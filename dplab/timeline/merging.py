@@ -30,7 +30,7 @@ def merge(parts: Mapping[int, Tables], clocks: Mapping[int, Hashable]) -> tuple[
         codes = np.array([names[name] for name in own.names], np.int32)
         for table in (own.spans, own.events):
             table["name"] = codes[table["name"]]
-        own.spans["site"] = np.append(0, codes + 1)[own.spans["site"]]
+        own.spans["site"] = np.concatenate(([0], codes + 1))[own.spans["site"]]
         own.spans["group"] = np.array([groups[group] for group in own.groups], np.uint16)[own.spans["group"]]
         if clocks[rank] not in offsets and len(common):
             at, offset, error = _offsets(merged[0].spans, own.spans)

@@ -36,7 +36,7 @@ class BucketLayout(NamedTuple):
     members: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, buckets: Sequence[Sequence[object]], parameters: Sequence[object]) -> "BucketLayout":
+    def of(cls, buckets: Sequence[Sequence[object]], parameters: Sequence[object]) -> BucketLayout:
         index = {id(parameter): position for position, parameter in enumerate(parameters)}
         return cls(tuple(tuple(index[id(parameter)] for parameter in bucket) for bucket in buckets))
 

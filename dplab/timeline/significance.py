@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from scipy.special import fdtri, stdtrit
 
 CONFIDENCE = 0.95
 FEWEST_ROUNDS = 4
@@ -78,8 +79,6 @@ def shared_noise(own: Noise, other: Noise, shorter_by: float = 1.0) -> Noise:
 
     Pieces that are `shorter_by` some factor than the other's may vary that much more.
     """
-    from scipy.special import fdtri
-
     if min(own.pieces, other.pieces) < 2:
         return own
     most = other.spread * math.sqrt(fdtri(own.pieces - 1, other.pieces - 1, _UPPER) * max(shorter_by, 1.0))
@@ -87,6 +86,4 @@ def shared_noise(own: Noise, other: Noise, shorter_by: float = 1.0) -> Noise:
 
 
 def student_t(probability: float, freedom: float) -> float:
-    from scipy.special import stdtrit
-
     return float(stdtrit(freedom, probability))

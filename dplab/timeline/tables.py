@@ -136,7 +136,7 @@ class Tables:
     @classmethod
     def of(
         cls, rank_steps: Iterable[RankStep], names: dict[str, int] | None = None, groups: dict[Group, int] | None = None
-    ) -> "Tables":
+    ) -> Tables:
         """`names` and `groups` give the codes of those that are already known, and gain the new ones."""
         names, groups = {} if names is None else names, groups or {ALL_RANKS: 0}
         steps, spans, events = [], [], []
@@ -157,16 +157,16 @@ class Tables:
         rows = np.array(steps, STEP_ROW), np.array(spans, SPAN_ROW)
         return cls(*rows, tuple(names), tuple(groups), np.array(events, EVENT_ROW))
 
-    def each(self, change: Callable[[Table], Table]) -> "Tables":
+    def each(self, change: Callable[[Table], Table]) -> Tables:
         return replace(self, steps=change(self.steps), spans=change(self.spans), events=change(self.events))
 
-    def only(self, step: int) -> "Tables":
+    def only(self, step: int) -> Tables:
         return self._between(step, step + 1)
 
-    def among(self, numbers: ArrayLike) -> "Tables":
+    def among(self, numbers: ArrayLike) -> Tables:
         return self.each(lambda table: table[np.isin(table["step"], numbers)])
 
-    def last_traced(self, count: int) -> "Tables":
+    def last_traced(self, count: int) -> Tables:
         """The traced among the last `count` steps, or a few from before. If no step was traced, all `count`."""
         traced = np.unique(self.steps["step"][self.steps["traced"]])
         if self.steps["traced"].all() or not len(traced):
@@ -177,7 +177,7 @@ class Tables:
     def group_ranks(self, world_size: int) -> list[tuple[int, ...]]:
         return [group.ranks or tuple(range(world_size)) for group in self.groups]
 
-    def last(self, count: int) -> "Tables":
+    def last(self, count: int) -> Tables:
         numbers = np.unique(self.steps["step"])
         return self._between(int(numbers[-count:][0]), int(numbers[-1]) + 1)
 
@@ -185,13 +185,13 @@ class Tables:
         """For each span, whether it is of a bucket from before DDP's rebuild."""
         return np.array([name.startswith("provisional") for name in self.names], bool)[self.spans["name"]]
 
-    def pieces(self) -> list["Tables"]:
+    def pieces(self) -> list[Tables]:
         """Runs of whole steps, with a bounded number of spans in each."""
         starts = np.unique([self.steps["step"][0], *self.spans["step"][::_SPANS_IN_PIECE]]).tolist()
         ends = [*starts[1:], int(self.steps["step"][-1]) + 1]
         return [self._between(first, end) for first, end in zip(starts, ends, strict=True)]
 
-    def _between(self, first: int, end: int) -> "Tables":
+    def _between(self, first: int, end: int) -> Tables:
         # NumPy's own search would first copy the whole column.
         return self.each(lambda table: table[bisect_left(table["step"], first) : bisect_left(table["step"], end)])
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+lazy import pandas as pd
 
 from dplab.config.settings import Settings
 from dplab.costs.link import Link, bus_factor
@@ -20,9 +21,9 @@ from dplab.timeline.metadata import RunMetadata
 from dplab.timeline.remarks import remarks
 from dplab.timeline.tables import COLLECTIVES, DTYPES, EVENTS, KINDS, PURPOSES, Tables, is_kind
 from dplab.units import format_ms, plural
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from dplab.view.cells import mime_bundle
+lazy from dplab.view.charts.gantt import static_figure
+lazy from dplab.view.report import write_html
 
 _STALL = 1.5  # times the median step
 _STALLS_MATTER = 0.1  # of the median step
@@ -80,7 +81,7 @@ class Timeline:
         return [*self.facts.all_notes, *remarks(self.facts, self.tables.only(self.typical_step))]
 
     @cached_property
-    def spans(self) -> "pd.DataFrame":
+    def spans(self) -> pd.DataFrame:
         """One row for each phase, wait and collective. `bucket` is -1 where a span belongs to none."""
         spans = self.tables.spans
         text = {
@@ -96,19 +97,19 @@ class Timeline:
         return _frame({name: text.get(name, spans[name]) for name in spans.dtype.names or ()})
 
     @cached_property
-    def steps(self) -> "pd.DataFrame":
+    def steps(self) -> pd.DataFrame:
         """One row for each rank in each step: its times, loss, samples and peak memory."""
         stored = {name: self.tables.steps[name] for name in self.tables.steps.dtype.names or ()}
         return _frame(stored | self.per_rank_step)
 
     @cached_property
-    def memory(self) -> "pd.DataFrame":
+    def memory(self) -> pd.DataFrame:
         """Bytes that each rank holds, by what they are for."""
         ranks = self.facts.memory
         return _frame({part: [getattr(own, part) for own in ranks] for part in (*PARTS, "total")}).rename_axis("rank")
 
     @cached_property
-    def buckets(self) -> "pd.DataFrame":
+    def buckets(self) -> pd.DataFrame:
         """The gradient buckets in launch order."""
         members = [[self.facts.parameters[index] for index in bucket] for bucket in self.facts.buckets]
         columns = {
@@ -120,7 +121,7 @@ class Timeline:
         return _frame(columns).rename_axis("bucket")
 
     @cached_property
-    def events(self) -> "pd.DataFrame":
+    def events(self) -> pd.DataFrame:
         """What happened within the phases of a recording or trace, summed for each step."""
         events = self.tables.events
         listed = {"kind": EVENTS, "phase": KINDS, "name": self.tables.names}
@@ -250,13 +251,11 @@ class Timeline:
         """Whether the loss was seen. Only then does a NaN mean that it was NaN."""
         return self.facts.has_loss or not np.isnan(self.tables.steps["loss"]).all()  # older files do not say
 
-    def summary(self) -> "pd.Series[float]":
+    def summary(self) -> pd.Series[float]:
         """Per step: the mean over ranks, then the median over steps, but the largest `peak_bytes`.
 
         What is unknown is NaN. Its name says where the numbers come from.
         """
-        import pandas as pd
-
         return pd.Series(self.medians, name=self.source)
 
     @cached_property
@@ -330,8 +329,6 @@ class Timeline:
 
     def to_html(self, path: str | PathLike[str]) -> None:
         """Write the chart, summary and buckets as one page that needs no network."""
-        from dplab.view.report import write_html
-
         write_html(self, self.check_export(path))
 
     def check_export(self, path: str | PathLike[str]) -> Path:
@@ -361,9 +358,6 @@ class Timeline:
         return "\n".join(filter(None, [self.title, self.source, self.headline, self.account, *self.notes]))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from dplab.view.cells import mime_bundle
-        from dplab.view.charts.gantt import static_figure
-
         return mime_bundle(static_figure([self]), self)
 
 
@@ -371,7 +365,5 @@ def format_overlap(numbers: Mapping[str, float]) -> str:
     return f"exposed {format_ms(numbers['exposed_ms'])}, overlap {numbers['overlap']:.0%}"
 
 
-def _frame(columns: dict[str, Any]) -> "pd.DataFrame":
-    import pandas as pd  # takes longer to import than the rest of dplab, and charts need none
-
+def _frame(columns: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(columns)

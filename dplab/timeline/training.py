@@ -1,15 +1,15 @@
 """What training over epochs has learnt, and when."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import pandas as pd
 
 from dplab.timeline.metadata import RunMetadata
 from dplab.timeline.timeline import Timeline
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from dplab.view.cells import mime_bundle
+lazy from dplab.view.charts.training import loss_curves
 
 
 class Progress(NamedTuple):
@@ -47,17 +47,13 @@ class Training:
         return ", ".join([f"{self.facts.workload}: batch {self.batch_size:,}", *extras])
 
     @property
-    def curve(self) -> "pd.DataFrame":
+    def curve(self) -> pd.DataFrame:
         """One row for each step."""
-        import pandas as pd
-
         return pd.DataFrame(self.progress, columns=list(Progress._fields))
 
     @property
-    def evaluations(self) -> "pd.DataFrame":
+    def evaluations(self) -> pd.DataFrame:
         """The held-out metrics after each epoch."""
-        import pandas as pd
-
         done = [(self.progress[step - 1], own) for step, own in self.scores.items() if step <= len(self.progress)]
         return pd.DataFrame([{"step": at.step, "samples": at.samples, "seconds": at.seconds} | own for at, own in done])
 
@@ -95,7 +91,4 @@ class Training:
         return f"{self.label}: {len(self.progress):,} steps{scores}\n{self.facts.source}"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from dplab.view.cells import mime_bundle
-        from dplab.view.charts.training import loss_curves
-
         return mime_bundle(loss_curves(self), self)

@@ -57,7 +57,7 @@ class MetadataBuilder:
     def update(self, **changes: object) -> None:
         self.known = msgspec.structs.replace(self.known, **changes)
 
-    def inherit(self, earlier: "MetadataBuilder") -> None:
+    def inherit(self, earlier: MetadataBuilder) -> None:
         self._shares, self._held, self._lookups = earlier._shares.copy(), earlier._held, earlier._lookups
 
     def facts(self) -> RunMetadata:

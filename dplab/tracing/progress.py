@@ -27,11 +27,11 @@ class Position(NamedTuple):
 class RankProgress:
     """One rank's cells. Only that rank writes them."""
 
-    def __init__(self, cells: "memoryview[float]") -> None:
+    def __init__(self, cells: memoryview[float]) -> None:
         self._cells = cells
 
     @classmethod
-    def private(cls) -> "RankProgress":
+    def private(cls) -> RankProgress:
         """For a rank that nobody watches."""
         return cls(memoryview(bytearray(8 * CELLS)).cast("d"))
 

@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# ProcessGroup's methods, under their names before and since torch 2.13.
+# ProcessGroup's methods, under their present names and their deprecated ones.
 ALL_GATHER_METHODS = ("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single",
                       "allgather_into_tensor_coalesced", "all_gather_single_coalesced")  # fmt: skip
 REDUCE_SCATTER_METHODS = ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
@@ -124,7 +124,7 @@ def register_kernels(kernels: Mapping[str, Callable[..., Any]]) -> tuple[Callabl
 
 
 def boxed_work(future: Any) -> Any:
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -220,12 +220,10 @@ def hook_of(ddp: DistributedDataParallel) -> str:
 
 def options_of(ddp: DistributedDataParallel) -> dict[str, Any]:
     """The settings that it was made with."""
-    options = {
-        name: getattr(ddp, name) for name in ("gradient_as_bucket_view", "find_unused_parameters", "static_graph")
-    }
-    options["forward_sync_buffers"] = vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers"))
+    flags = "gradient_as_bucket_view", "find_unused_parameters", "static_graph", "forward_sync_buffers"
+    options = {name: getattr(ddp, name) for name in flags}
     options["gradient_dtype"] = {"bf16_compress_hook": "bf16", "fp16_compress_hook": "fp16"}.get(hook_of(ddp))
-    if caps := getattr(ddp, "bucket_bytes_cap_list", None):
+    if caps := ddp.bucket_bytes_cap_list:
         options["bucket_cap_mb_list"] = [cap / 2**20 for cap in caps]
     elif not ddp.bucket_bytes_cap_default:
         options["bucket_cap_mb"] = ddp.bucket_bytes_cap / 2**20
@@ -355,6 +353,12 @@ def current_node_number() -> int:
 def cached_by_selective_checkpoints() -> list[torch.Tensor]:
     """Autograd does not know of them."""
     return [own.val for own in gc.get_objects() if type(own) is torch.utils.checkpoint._VersionWrapper]
+
+
+def unseen_by_checkpoints[Hook](pack: Hook) -> Hook:
+    """Selective checkpointing raises under a hook for saved tensors, unless its caller has said what to do with it."""
+    vars(pack).update(_checkpoint_internal=True, _user_hooks=None)
+    return pack
 
 
 class _LoggerWithoutStatistics:

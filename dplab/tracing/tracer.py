@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +28,6 @@ _GRAPHS = (
     "for communication, and a step that is wholly captured is not recorded."
 )
 _PATIENCE_S, _PATIENCE_STEPS = 1.0, 8  # for a collective that outlives its step, such as a receive
-Result = TypeVar("Result")
 
 
 class OpenStep:
@@ -124,7 +123,7 @@ class StepTracer:
         """From any thread: from now on, every patch only passes its call on."""
         self._stopped, self.in_step = True, False
 
-    def guarded(self, function: Callable[..., Result], *arguments: Any) -> Result | None:
+    def guarded[Result](self, function: Callable[..., Result], *arguments: Any) -> Result | None:
         try:
             return function(*arguments)
         except Exception as error:

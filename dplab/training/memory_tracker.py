@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 from dplab.timeline.memory import Memory
 from dplab.timeline.observations import HeldMemory
-from dplab.tracing.torch_private import base_of, cached_by_selective_checkpoints, local_part, storage_of
+from dplab.tracing.torch_private import (
+    base_of,
+    cached_by_selective_checkpoints,
+    local_part,
+    storage_of,
+    unseen_by_checkpoints,
+)
 from dplab.tracing.tracer import Observer
 from dplab.training.strategies.base import Strategy
 
@@ -33,6 +39,7 @@ class Activations(torch.autograd.graph.saved_tensors_hooks):
         self._storages = Storages()
         self.nbytes = 0
 
+    @unseen_by_checkpoints
     def _pack(self, tensor: Tensor) -> Tensor:
         base = base_of(tensor)
         if not isinstance(base, nn.Parameter):

@@ -12,7 +12,7 @@ class CellRun(NamedTuple):
     cell: str
     execution: int
 
-    def repeats(self, earlier: "CellRun | None") -> bool:
+    def repeats(self, earlier: CellRun | None) -> bool:
         return earlier is not None and earlier.cell == self.cell and earlier.execution != self.execution
 
 

@@ -44,11 +44,6 @@ def traced(lab, folder, prepare, **options):
     return dplab.load(folder)
 
 
-def names_its_host(folder):
-    """torch 2.11's traces do not."""
-    return '"host_name"' in (folder / "0.json").read_text()
-
-
 def loop(model, optimizer=None, then=lambda: None):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), 1e-4)
 
@@ -115,7 +110,7 @@ def test_hsdp_and_a_group_that_gloo_does_not_name(tmp_path):
     }
     notes = " ".join(run.notes)
     assert "does not say on which process group" in notes
-    assert ("could not be aligned" in notes) == (not names_its_host(tmp_path))
+    assert "could not be aligned" not in notes
 
 
 def test_zero_redundancy_optimizer_broadcasts_weights(lab, tmp_path):
@@ -130,7 +125,7 @@ def test_zero_redundancy_optimizer_broadcasts_weights(lab, tmp_path):
         ("broadcast", "weights", (0, 1)): MODEL_BYTES,
         ("barrier", "own", (0, 1)): 0,
     }
-    assert len(run.facts.hardware.hosts) == 2 * names_its_host(tmp_path) and run.facts.observed.events == ("compile",)
+    assert len(run.facts.hardware.hosts) == 2 and run.facts.observed.events == ("compile",)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def collectives(run):
         ({}, {}),
         ({"accumulate": 3, "bucket_cap_mb": 0.001}, {"accumulate": 3, "bucket_cap_mb": 0.001}),
         ({"accumulate": 4, "no_sync": False}, {"accumulate": 4, "no_sync": False}),
+        ({"lazy_bucket_allocation": True, "batched_grad_copy": True}, {}),
         ({"scaler": True, "find_unused_parameters": True}, {"find_unused_parameters": True}),
         ({"hook": allreduce_hook, "bucket_cap_mb": 0.001}, {"bucket_cap_mb": 0.001}),
         ({"hook": fp16_compress_hook}, {"gradient_dtype": "fp16"}),
@@ -104,7 +105,7 @@ def test_a_killed_job_keeps_its_steps_and_a_dashboard_follows(lab, tmp_path):
     run = board.wait(6)
     assert run.step_numbers == list(range(6))
     assert any("killed" in note for note in run.notes)
-    lab.call(loop(tmp_path / "later", steps=9, bucket_cap_mb=1e-9))
+    lab.call(loop(tmp_path / "later", steps=9, bucket_cap_mb=0))
     eventually(lambda: "cap 0 MiB" in board.figure.layout.annotations[0].text)
     board.close()
 

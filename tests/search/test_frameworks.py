@@ -112,7 +112,7 @@ def test_trainer_takes_a_sharded_plan(strategy, shard_size, tmp_path):
     names = vars(accelerate) | {"TrainingArguments": partial(transformers.TrainingArguments, tmp_path, use_cpu=True)}
     arguments = eval(frameworks.trainer(settings, world_size=32), names)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    assert arguments.bf16 and arguments.gradient_checkpointing
+    assert arguments.bf16 and arguments.activation_checkpointing
     plugin = accelerate.FullyShardedDataParallelPlugin(**arguments.fsdp_plugin_args)
     plugin.set_mixed_precision("bf16")
     assert (plugin.fsdp_version, plugin.reshard_after_forward) == (2, strategy != "zero2")

@@ -20,22 +20,18 @@ VARIANTS = [
     {"gradient_as_bucket_view": True, "accumulate": 2},
     {"strategy": "hsdp", "shard_size": 1},
     {"strategy": "zero2", "accumulate": 2, "no_sync": False},
-    MIXED | {"accumulate": 3, "batch_size": 32},  # many CPUs are very slow in bf16
+    MIXED | {"accumulate": 3},
 ]
 
 
-@pytest.fixture(scope="module")
-def workload():
-    return models.wide(6, 512, data=lambda rank, index: torch.ones(2, 512, 512).unbind())
-
-
-@pytest.fixture(scope="module")
-def estimated(workload):
-    return dplab.estimate(workload, step_ms=100, device="cpu")
+def wide(rows):
+    return models.wide(6, 512, data=lambda rank, index: torch.ones(2, rows, 512).unbind())
 
 
 @pytest.mark.parametrize("settings", VARIANTS, ids=str)
-def test_memory_and_bytes_from_shapes_are_those_of_a_real_step(lab, workload, estimated, settings):
+def test_memory_and_bytes_from_shapes_are_those_of_a_real_step(lab, settings):
+    workload = wide(32 if "param_dtype" in settings else 512)  # many CPUs are very slow in bf16
+    estimated = dplab.estimate(workload, step_ms=100, device="cpu")
     predicted = dplab.predict(estimated, world_size=2, link="pcie", **settings)
     # gloo's own buffers and Python's objects are in the count too.
     assert predicted.summary()["peak_bytes"] == pytest.approx(live_bytes.peak_bytes(lab, workload, **settings), rel=0.1)
@@ -90,8 +86,8 @@ def test_recordings_with_small_collectives_compiled_or_under_powersgd(lab, tmp_p
         dplab.predict(dplab.load(tmp_path / "b"), bucket_cap_mb=1)
 
 
-def test_a_run_of_the_lab_knows_its_shapes_but_does_not_pickle_them(lab, workload):
-    run = lab.run(workload, steps=2)
+def test_a_run_of_the_lab_knows_its_shapes_but_does_not_pickle_them(lab):
+    run = lab.run(workload := wide(512), steps=2)
     changes = {"activation_checkpointing": "full", "batch_size": 1024, "blocks": "Linear"}
     predicted, measured = dplab.predict(run, **changes), lab.run(workload, steps=1, **changes)
     assert predicted.memory["activations"][0] == pytest.approx(measured.memory["activations"][0], rel=0.3)
@@ -116,8 +112,8 @@ def test_a_fitted_link_counts_its_latency_once():
     assert fitted.all_reduce_ms(2**20, 8) == pytest.approx(true.all_reduce_ms(2**20, 8), rel=0.25)
 
 
-def test_a_saved_run_in_mixed_precision_keeps_it_under_ddp(lab, workload, tmp_path):
-    lab.run(workload, steps=2, **MIXED).save(tmp_path / "run")
+def test_a_saved_run_in_mixed_precision_keeps_it_under_ddp(lab, tmp_path):
+    lab.run(wide(32), steps=2, **MIXED).save(tmp_path / "run")
     run = dplab.load(tmp_path / "run")
     same, ddp = dplab.predict(run), dplab.predict(run, strategy="ddp")
     assert (ddp.settings.autocast, ddp.summary()["sent_bytes"]) == ("bf16", run.facts.trained_bytes)

@@ -15,7 +15,7 @@ def regression_batch(rank, index, width=16):
 
 
 def mse(model, batch):
-    return nn.functional.mse_loss(model(batch[0]).to(batch[1].dtype), batch[1])  # torch 2.11 takes no mixed dtypes
+    return nn.functional.mse_loss(model(batch[0]).to(batch[1].dtype), batch[1])
 
 
 def layers(count=4, width=16):

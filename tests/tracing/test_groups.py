@@ -95,7 +95,6 @@ def profiled(step):
     return found
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="this profiler gives no shapes of a list of tensors")
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "hsdp", "tensor parallel"])
 def test_counts_bytes_and_groups_equal_the_profilers(lab4, tmp_path, kind):
     expected = lab4.call(training(kind, tmp_path, 4, profiled))

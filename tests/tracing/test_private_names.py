@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dplab.recording.hooks import FRAMEWORK_CALLS
 from dplab.tracing import patches, torch_private
-from dplab.training.strategies.ddp import TAKES_CAP_LISTS
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def test_dropping_a_hook_spares_the_users_own():
 
 
 def test_a_ddps_own_settings_can_be_read(lab1):
-    caps = {"bucket_cap_mb_list": [1, 3]} if TAKES_CAP_LISTS else {"bucket_cap_mb": 3}
+    caps = {"bucket_cap_mb_list": [1, 3]}
 
     def read(rank, device):
         module = models.layers()

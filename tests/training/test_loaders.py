@@ -45,7 +45,13 @@ def test_its_workers_and_collate_function_run_and_persist(lab, tmp_path):
         return torch.tensor([os.getpid(), get_worker_info().id, *samples])
 
     loader = DataLoader(
-        range(8), batch_size=2, shuffle=True, num_workers=2, collate_fn=collate, persistent_workers=True
+        range(8),
+        batch_size=2,
+        shuffle=True,
+        num_workers=2,
+        collate_fn=collate,
+        persistent_workers=True,
+        multiprocessing_context="fork",
     )
     next(iter(loader))  # as a user may try it out first
     batches, run = seen(lab, loader, 4, tmp_path)

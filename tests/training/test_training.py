@@ -68,8 +68,6 @@ def test_collectives_and_bytes_equal_the_profilers(lab, options):
     workload = models.with_batch_norm()
     spans = lab.run(workload, steps=1, **options).spans
     ours = spans[spans["kind"].isin(COLLECTIVES) & (spans["rank"] == 1)]
-    if "forward_sync_buffers" in options and torch.__version__ < "2.13":
-        options = {"broadcast_buffers": False}
     theirs = lab.call(lambda *seat: bare.profiled_collectives(workload, *seat, **options))[1]
     assert sorted(zip(ours["kind"], ours["nbytes"], strict=True)) == theirs
 

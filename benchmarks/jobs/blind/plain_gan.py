@@ -15,7 +15,9 @@ torch.manual_seed(rank)
 
 data = Files(labelled(16 * 2 * 20), ms=1)
 sampler = DistributedSampler(data)
-loader = DataLoader(data, batch_size=16, sampler=sampler, num_workers=1, persistent_workers=True)
+loader = DataLoader(
+    data, batch_size=16, sampler=sampler, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+)
 G = DDP(mlp(ms=14, inputs=8, outputs=32, depth=2))
 D = DDP(mlp(ms=9, outputs=1, depth=2))
 G_ema = AveragedModel(G.module, multi_avg_fn=get_ema_multi_avg_fn(0.99))

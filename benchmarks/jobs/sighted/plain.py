@@ -32,8 +32,7 @@ def wrap(module):
     if has("alone"):
         return module
     cap = 100 if has("one_bucket") or not has("wide") else 0.2
-    sync_buffers = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
-    return DistributedDataParallel(module, bucket_cap_mb=cap, **{sync_buffers: has("sent_mask")})
+    return DistributedDataParallel(module, bucket_cap_mb=cap, forward_sync_buffers=has("sent_mask"))
 
 
 def main(rank, ranks):

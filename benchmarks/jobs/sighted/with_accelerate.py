@@ -18,7 +18,12 @@ def open_files(_):
 accumulate = 3 if has("accumulate") else 1
 accelerator = Accelerator(cpu=True, gradient_accumulation_steps=1 if has("by_hand") else accumulate)
 module = layers(depth=8 if has("wide") else 4)
-workers = {"num_workers": 1, "worker_init_fn": open_files, "persistent_workers": not has("restart")}
+workers = {
+    "num_workers": 1,
+    "multiprocessing_context": "fork",
+    "worker_init_fn": open_files,
+    "persistent_workers": not has("restart"),
+}
 loader = DataLoader(Samples(2 * BATCH * 9), BATCH, **workers if has("workers") else {})
 model, optimizer = accelerator.prepare(module, torch.optim.SGD(module.parameters(), lr=0.01))
 loader = loader if has("unprepared") else accelerator.prepare(loader)

@@ -35,7 +35,7 @@ class Request:
     pickled: PickledObject | str = field(default="", compare=False, repr=False)
 
     @cached_property
-    def context(self) -> "Request":
+    def context(self) -> Request:
         """Everything but the bucket size."""
         return replace(self, settings=self.settings.changed(bucket_cap_mb=None))
 

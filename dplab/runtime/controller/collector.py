@@ -29,7 +29,7 @@ class Collector:
     def facts(self) -> RunMetadata:
         return self._builder.known
 
-    def inherit(self, earlier: "Collector") -> tuple[int, ...]:
+    def inherit(self, earlier: Collector) -> tuple[int, ...]:
         """Go on from steps of the same model under another cap. Returns the order of its gradients if that
         can spare DDP its first, provisional step."""
         facts, settings = earlier.facts, self.facts.settings

@@ -4,7 +4,9 @@ import io
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+lazy import torch
 
 from dplab import checks, workloads
 from dplab.config.settings import Settings
@@ -24,9 +26,6 @@ from dplab.timeline.comparison import Comparison
 from dplab.timeline.significance import FEWEST_ROUNDS
 from dplab.timeline.timeline import Timeline
 from dplab.timeline.training import Training
-
-if TYPE_CHECKING:
-    import torch
 
 
 class Lab:
@@ -175,10 +174,8 @@ class Lab:
 
             return tuner.tune(lease, pickled, task, progress)
 
-    def state_dict(self, rank: int = 0) -> "dict[str, torch.Tensor]":
+    def state_dict(self, rank: int = 0) -> dict[str, torch.Tensor]:
         """One rank's weights after the last run, on the CPU, under the model's own key names."""
-        import torch
-
         checks.whole_number("rank", rank, least=0, most=self.world_size - 1)
         with self._lease("lab.state_dict took the workers") as lease:
             if not self.supervisor.model:
@@ -187,9 +184,7 @@ class Lab:
         weights: dict[str, torch.Tensor] = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
         return weights
 
-    def call(
-        self, function: "Callable[[int, torch.device], Any]", *, timeout_s: float = Settings.timeout_s
-    ) -> list[Any]:
+    def call(self, function: Callable[[int, torch.device], Any], *, timeout_s: float = Settings.timeout_s) -> list[Any]:
         """Run `function(rank, device)` on every rank, with torch.distributed ready, and return the results."""
         if not callable(function):
             raise TypeError(f"lab.call got a {type(function).__name__}; pass a function (rank, device) -> result.")

@@ -4,10 +4,12 @@ import io
 import marshal
 import sys
 from dataclasses import fields
+from operator import itemgetter
 from pathlib import Path
-from types import CodeType, SimpleNamespace
+from types import CodeType, LazyImportType, SimpleNamespace
 
 import cloudpickle
+lazy import torch
 
 from dplab import workloads
 from dplab.config.workload import Workload
@@ -19,6 +21,8 @@ class _Pickler(cloudpickle.Pickler):
         # cloudpickle drops the code's file name, which a traceback needs to point into the cell.
         if isinstance(thing, CodeType):
             return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, LazyImportType):  # a global from `lazy import`, not yet used
+            return itemgetter(0), ([thing.resolve()],)
         # A DataLoader that has been tried in the notebook keeps its persistent workers, which stay here.
         if type(thing).__name__ == "_MultiProcessingDataLoaderIter":
             return type(None), ()
@@ -42,8 +46,6 @@ def pack_workload(workload: Workload | str) -> PickledObject | str:
 
 
 def pack(thing: object, what: str) -> PickledObject:
-    import torch
-
     # torch.save keeps views of one storage together, and lets a rank load CUDA tensors onto the CPU.
     pickled = io.BytesIO()
     try:

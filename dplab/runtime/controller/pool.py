@@ -40,7 +40,6 @@ class Pool:
         self.busy = False
         self.hardware: Hardware | None = None
         self.caveats: list[str] = []
-        self.takes_cap_lists = False
         self.workers: list[WorkerProcess] = []
         # The first workers count the GPUs, so that the controller needs neither torch nor a CUDA context.
         self._grow(wanted.world_size or placement.FEWEST_BY_DEFAULT)
@@ -70,7 +69,7 @@ class Pool:
             self.ask(protocol.Survey(), _SLOWEST_IMPORT_S, listen)  # the new ones import torch, which is no hang
             names = self._ask_each([pickle.dumps(join) for join in joins], SLOWEST_CONNECTION_S, count)
         first = joins[0]
-        self.caveats, self.takes_cap_lists = placement.caveats(first), machine.takes_cap_lists
+        self.caveats = placement.caveats(first)
         device, name = "cpu" if first.gpu is None else "cuda", " and ".join(dict.fromkeys(names))
         self.hardware = Hardware(len(joins), device, first.backend, name, machine.torch_version, first.shared_gpu)
         return self.hardware

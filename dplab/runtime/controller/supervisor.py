@@ -57,7 +57,7 @@ class WorkerSupervisor:
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def lease(self, say: Callable[[str], None], *, progress: bool = True) -> Iterator["WorkerLease"]:
+    def lease(self, say: Callable[[str], None], *, progress: bool = True) -> Iterator[WorkerLease]:
         """Sole use of ready workers. `say` gets what they print."""
         with self._lock:
             self.check_open()

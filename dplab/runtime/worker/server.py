@@ -24,7 +24,6 @@ from dplab.runtime.worker.trainer import Trainer, strategy_class
 from dplab.runtime.worker.user_code import UserCode
 from dplab.timeline.observations import ModelDescription
 from dplab.training.job import Job
-from dplab.training.strategies.ddp import TAKES_CAP_LISTS
 
 _QUIET_BYTES = 24_000
 _OWN_CODE = tuple(str(Path(__file__).parents[2] / folder) for folder in ("runtime", "tracing", "training"))
@@ -63,7 +62,7 @@ class Server:
     def _handle(self, command: object) -> Any:
         match command:
             case protocol.Survey():
-                return protocol.Machine(torch.cuda.device_count(), str(torch.__version__), TAKES_CAP_LISTS)
+                return protocol.Machine(torch.cuda.device_count(), str(torch.__version__))
             case protocol.Join():
                 self.context = join_process_group(command, self._shared, self._store_fd)
                 return "CPU" if command.gpu is None else torch.cuda.get_device_name(command.gpu)

@@ -102,7 +102,7 @@ class Counter(torch_private.DispatchMode):
         if not (known := self._known.get(key)):
             try:
                 known = self._known[key] = self._learn(operator, arguments, keywords, inputs)
-            except (RuntimeError, NotImplementedError):  # its result depends on values
+            except RuntimeError, NotImplementedError:  # its result depends on values
                 if not self._have_values(inputs):
                     if self.any_scalar and torch_private.name_of(operator) == "_local_scalar_dense":
                         return 1.0

@@ -74,7 +74,7 @@ class Repeats(NamedTuple):
     gradients: dict[int, list[int]]  # each block's parameters
 
     @classmethod
-    def of(cls, passes: Passes, chain: set[int], parameters: Sequence[Parameter]) -> "Repeats":
+    def of(cls, passes: Passes, chain: set[int], parameters: Sequence[Parameter]) -> Repeats:
         gradients = defaultdict(list)
         for index, own in enumerate(parameters):
             gradients[own.block].append(index)

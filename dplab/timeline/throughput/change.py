@@ -30,7 +30,7 @@ class Change(NamedTuple):
     high: float = math.nan
 
     @property
-    def inverse(self) -> "Change":
+    def inverse(self) -> Change:
         """From time to throughput, or back."""
         return Change(*(1 / (1 + own) - 1 for own in (self.share, self.high, self.low)))
 

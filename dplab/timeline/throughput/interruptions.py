@@ -35,7 +35,7 @@ class Interruptions(NamedTuple):
     def period(self) -> float | None:
         """In steps, if they keep to one."""
         gaps = np.diff(np.flatnonzero(self.by_step_ms))
-        return float(gaps.mean()) if len(gaps) and self.fits(gaps.min()) else None
+        return float(gaps.mean()) if len(gaps) and self.fits(int(gaps.min())) else None
 
     def fits(self, period: float) -> bool:
         """Whether no stretch without one is too long for that period."""

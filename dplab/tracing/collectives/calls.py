@@ -16,11 +16,10 @@ from dplab.tracing.patches import Call
 from dplab.tracing.sites import site_of, stack
 
 _CPU = torch.device("cpu")
-# The last three hold the wrapper of a deprecated function, by version of Python.
+# The last holds the wrapper of a deprecated function.
 _PASSING_ON = ("dplab.tracing.", "torch._dynamo.", "torch._compile", "torch._ops", "deepspeed.comm.",
                "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger",
-               "torch.distributed._functional_collectives",
-               "typing_extensions", "warnings", "_py_warnings")  # fmt: skip
+               "torch.distributed._functional_collectives", "_py_warnings")  # fmt: skip
 _SHARDING = ("torch.distributed.fsdp.", "torch.distributed.optim.", "deepspeed.")
 _STRATEGIES = "dplab.training.strategies."
 _SPLIT_EMBEDDINGS = "dplab.training.embeddings.exchange"

@@ -53,7 +53,7 @@ class _ThreadState(threading.local):
 
 
 class _Launched(NamedTuple):
-    step: "OpenStep"
+    step: OpenStep
     collective: Collective
     timer: CollectiveTimer
     tensors: list[Tensor]
@@ -64,7 +64,7 @@ class _Launched(NamedTuple):
 class CollectiveTracer:
     """In a traced step it times all collectives, and in the others those that block the host."""
 
-    def __init__(self, tracer: "StepTracer", device: torch.device) -> None:
+    def __init__(self, tracer: StepTracer, device: torch.device) -> None:
         self._tracer, self._clock = tracer, tracer.clock
         self.timers: dict[str, CollectiveTimer] = {"gloo": GlooTimer(tracer.clock)}
         if device.type == "cuda":

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,11 @@ from dplab.tracing.sites import stack
 from dplab.training.embeddings.state import ATTACHED, Attached, SplitState
 from dplab.training.embeddings.tables import embeddings_of
 
-Model = TypeVar("Model", bound=nn.Module)
 # Kept beside the model, so that it can still be copied and pickled.
 _SPLITS = weakref.WeakKeyDictionary[nn.Module, SplitState]()
 
 
-def split_embeddings(model: Model) -> Model:
+def split_embeddings[Model: nn.Module](model: Model) -> Model:
     """Call it before DistributedDataParallel(model). Of each embedding's last gradient, only the batch's rows are sent.
 
     The weights are those of plain DDP, and `state_dict` is unchanged. What would not be exact raises a ValueError.

@@ -29,7 +29,7 @@ class Attached(NamedTuple):
 class SplitState(TorchFunctionMode):
     """One model's state. While an nn.Embedding runs, it sees F.embedding, so a subclass may shift or scale."""
 
-    in_forward: ClassVar["SplitState | None"] = None
+    in_forward: ClassVar[SplitState | None] = None
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

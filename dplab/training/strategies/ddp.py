@@ -1,6 +1,5 @@
 """torch's own DistributedDataParallel."""
 
-import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,23 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from dplab.config.settings import POWERSGD_START, Settings
-from dplab.errors import Refusal
+from dplab.config.settings import POWERSGD_START
 from dplab.tracing import torch_private
 from dplab.training.embeddings.split import join_embeddings, row_bucket, split_embeddings
 from dplab.training.strategies.base import MissingGradients, Strategy
 
 _COMPRESSION_HOOKS = {"bf16": default_hooks.bf16_compress_hook, "fp16": default_hooks.fp16_compress_hook}
-_ACCEPTED = inspect.signature(DistributedDataParallel).parameters
-TAKES_CAP_LISTS = "bucket_cap_mb_list" in _ACCEPTED
-
-
-def ddp_arguments(settings: Settings) -> dict[str, Any]:
-    """Under the names that the installed torch knows."""
-    renamed = (
-        {} if "forward_sync_buffers" in _ACCEPTED else {"forward_sync_buffers": "broadcast_buffers"}
-    )  # before 2.13
-    return {renamed.get(name, name): value for name, value in settings.ddp_kwargs().items()}
 
 
 class TorchDDP(Strategy):
@@ -36,9 +24,7 @@ class TorchDDP(Strategy):
 
     def wrap(self, module: nn.Module) -> nn.Module:
         settings = self.settings
-        options: dict[str, Any] = ddp_arguments(settings) | {"init_sync": False}
-        if settings.bucket_cap_mb_list and not TAKES_CAP_LISTS:
-            raise Refusal(f"torch {torch.__version__} has no bucket_cap_mb_list; use bucket_cap_mb.")
+        options: dict[str, Any] = settings.ddp_kwargs() | {"init_sync": False}
         if settings.compile:
             torch.compiler.reset()  # graphs are cut at the buckets, so the last run's are of no use
             module = torch.compile(module, backend=settings.compile)  # type: ignore[assignment]

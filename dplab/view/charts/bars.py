@@ -190,7 +190,7 @@ def _groups(collectives: Table, joined: metrics.Floats) -> list[list[_Collective
     crowded = len(collectives) > _MOST_BARS_IN_LANE
     widest = np.ptp(collectives["end_ms"]) / _MOST_BARS_IN_LANE * 1.5 if crowded else -np.inf
     groups: list[list[_Collective]] = []
-    for own in sorted(map(_Collective, *columns, joined.tolist()), key=lambda own: own.start_ms):
+    for own in sorted(map(_Collective, *columns, joined.tolist(), strict=True), key=lambda own: own.start_ms):
         head = groups[-1][0] if groups else None
         follows = head and head.kind == own.kind and (own.bucket >= head.bucket >= 0 or own.bucket == head.bucket)
         if head and follows and own.end_ms - head.start_ms < widest:

@@ -16,7 +16,7 @@ def link_chart(link: Link) -> go.Figure:
     common = {
         "x": sizes,
         "mode": "lines+markers" if measured else "lines",
-        "text": [format_bytes(size) for size in sizes],
+        "text": [format_bytes(size) for size in sizes.tolist()],
         "showlegend": False,
     }
     bandwidth = sizes * bus_factor("all_reduce", ranks) / times / 1e6

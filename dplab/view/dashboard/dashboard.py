@@ -39,7 +39,7 @@ _MISSING_EXTENSION = (
     "its server lacks the widget extensions. Run `pip install ipywidgets anywidget` in the environment that "
     "JupyterLab itself runs in, which need not be the kernel's, and reload the page."
 )
-_OPEN: list["Dashboard"] = []
+_OPEN: list[Dashboard] = []
 
 
 class Dashboard(w.VBox):

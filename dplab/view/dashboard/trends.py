@@ -28,7 +28,7 @@ class History(NamedTuple):
     labels: Sequence[str]  # each step's settings
 
     @classmethod
-    def of(cls, run: Timeline) -> "History":
+    def of(cls, run: Timeline) -> History:
         return cls(run.step_numbers, run.step_ms, run.ranks, run.lateness_ms, [run.label] * len(run.step_ms))
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import anywidget
 import ipywidgets as w
@@ -24,10 +24,10 @@ class _Library(_Model):
 
     version = traitlets.Unicode(plotly.__version__).tag(sync=True)
     code = traitlets.Bytes().tag(sync=True)
-    _shared: "_Library | None" = None
+    _shared: Self | None = None
 
     @classmethod
-    def shared(cls) -> "_Library":
+    def shared(cls) -> Self:
         if not (cls._shared and cls._shared.comm):
             cls._shared = cls(code=zlib.compress(get_plotlyjs().encode(), 3))
         return cls._shared

@@ -52,4 +52,6 @@ def _loader(evidence: Evidence) -> Iterator[Outcome]:
         fix = (
             f"{spelled(observed, 'workers', more)} or more, if there are cores for them, or prepare the data beforehand"
         )
+        if not workers:  # Python's default starts them by running the script again
+            fix += f". Unless the script has a `__main__` guard, workers also need {spelled(observed, 'fork')}"
     yield Finding("slow_data", "Data loading is slow", seen, float(costs.mean()), f"{fix}.")

@@ -30,7 +30,7 @@ def _weights(evidence: Evidence) -> Iterator[Outcome]:
     if (
         len(evidence.ranks) == 1
         or not len(sampled)
-        or (unwrapped and len(own) and traffic.phase_of(own[0]) == "forward")
+        or (unwrapped and len(own) and traffic.phase_of(int(own[0])) == "forward")
     ):
         yield Unchecked(("drift",), "No weights that two ranks should share were compared.")
         return
