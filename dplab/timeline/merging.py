@@ -81,7 +81,8 @@ def _offsets(reference: Table, own: Table) -> tuple[Floats, Floats, float | None
     at, offsets, errors = [], [], []
     for other, mine in zip(np.split(theirs, edges), np.split(ours, edges), strict=True):
         low, high = (mine["start_ms"] - other["end_ms"]).max(), (mine["end_ms"] - other["start_ms"]).min()
-        offset = float(np.clip(np.median(mine["end_ms"] - other["end_ms"]), *sorted((low, high))))
+        apart = mine["end_ms"] - other["end_ms"]
+        offset = float(np.clip(float(np.median(apart)), *sorted((low, high))))
         if low <= 0 <= high:  # nothing says that the clocks differ
             offset = 0.0
         at.append(np.median(mine["end_ms"]))

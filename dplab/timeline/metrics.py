@@ -78,7 +78,8 @@ def transfer_starts(collectives: Table) -> Floats:
     np.maximum.at(last_join, which, collectives["start_ms"])
     # A rank that has no part in a hop of dplab's tree only waits for the others.
     is_idle = is_kind(collectives, "recv") & (collectives["bucket"] >= 0) & (collectives["nbytes"] == 0)
-    return np.minimum(np.where(is_idle, np.inf, last_join[which]), collectives["end_ms"])
+    starts: Floats = np.where(is_idle, np.inf, last_join[which])
+    return np.minimum(starts, collectives["end_ms"])
 
 
 def computing(tables: Tables) -> Intervals:
@@ -125,7 +126,9 @@ def sent_bytes(tables: Tables, facts: RunMetadata) -> Floats:
     totals = np.bincount(rows, sent, len(tables.steps)).astype(np.float64).round()
     if facts.origin == "imported" and world_size > 1:  # a trace may lack the sizes, or the collectives themselves
         totals[rows[(spans["nbytes"] == 0) & ~is_kind(spans, "other", "recv", "barrier")]] = np.nan
-        totals[rows[np.array([own.name == UNKNOWN_GROUP for own in tables.groups])[spans["group"]]]] = np.nan
+        is_unknown: NDArray[np.bool_] = np.array([own.name == UNKNOWN_GROUP for own in tables.groups])
+        in_unknown: Indices = rows[is_unknown[spans["group"]]]
+        totals[in_unknown] = np.nan
         totals[totals == 0] = np.nan
     return np.where(tables.steps["traced"], totals, np.nan)
 

@@ -51,7 +51,8 @@ def _short(ranks: tuple[int, ...]) -> str:
 def lanes(run: Timeline, step: Tables, wanted: int | None = None) -> list[RankLanes]:
     collectives, drawn = step.spans[is_kind(step.spans, *COLLECTIVES)], []
     for rank, (name, aside) in _chosen_ranks(run, step, wanted).items():
-        used = np.unique(collectives["group"][collectives["rank"] == rank]).tolist() or [0]
+        own = collectives[collectives["rank"] == rank]
+        used = np.unique(own["group"]).tolist() or [0]
         groups = [*((own,) for own in used[: _MOST_LANES - 1]), tuple(used[_MOST_LANES - 1 :])]
         drawn.append(RankLanes(rank, name, aside, tuple(filter(None, groups))))
     return drawn
