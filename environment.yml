@@ -5,11 +5,8 @@ channels:
   - nodefaults
 dependencies:
   - python=3.15
-  - ipywidgets>=8.1,<9
-  - jupyterlab>=4.4,<5
-  - nbval>=0.11,<1
-  - plotly>=7.1,<8
   - pip
-  # conda-forge has no torch for Python 3.15. PyPI's brings its own CUDA, and pyproject.toml names the rest.
+  # conda-forge has neither torch nor JupyterLab for Python 3.15. PyPI's torch brings its own CUDA.
   - pip:
+      # torch, ipywidgets, plotly, jupyterlab, nbval and the rest, as pyproject.toml lists them
       - --editable .[huggingface]

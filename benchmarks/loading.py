@@ -125,8 +125,7 @@ def run():
             renderer = board.renderer
             renderer.opened = board.feed.open(5 if renderer.shown.step == 17 else 17, None)
             renderer.wake()
-            with renderer.drawn:
-                renderer.drawn.wait_for(lambda: renderer.settled)
+            renderer.catch_up(60)
 
         for board in boards.values():
             board.wait()

@@ -321,6 +321,30 @@ def test_powersgd_cannot_be_tuned_and_does_not_spoil_later_predictions(lab, open
     eventually(lambda: "accumulate 2" in drawn(board)[0] and "predicted" in drawn(board)[0])
 
 
+def test_wait_returns_although_every_frame_meets_a_newer_step(gpt_run, opened):
+    board = opened(gpt_run)
+    board.renderer.on_drawn = board.renderer.wake
+    board.slider.value = 0.5
+    assert board.wait(timeout_s=60).settings.bucket_cap_mb == 0.5
+
+
+def test_a_change_during_a_frame_is_not_predicted_from_the_settings_before(lab, opened, monkeypatch):
+    board, faults = opened(lab, models.wide()), []
+    board.wait(2)
+    board.pause()
+    basis, inputs = board.feed.basis, board.controls.inputs
+
+    def changing(request):
+        inputs["powersgd_rank"].value = 1
+        return basis(request)
+
+    monkeypatch.setattr(board.feed, "basis", changing)
+    board.renderer.on_drawn = lambda: faults.append(board.renderer.fault)
+    inputs["accumulate"].value = 2
+    eventually(lambda: len(faults) > 1)
+    assert not any(faults)
+
+
 def test_a_prediction_shows_the_same_figures_by_either_route(gpt_run, opened):
     direct, moved = opened(dplab.predict(gpt_run, world_size=64)), opened(gpt_run)
     moved.controls.ranks.value = 64

@@ -130,20 +130,23 @@ class Dashboard(w.VBox):
         """
         checks.whole_number("steps", steps, least=1, most=WINDOW)
         deadline = time.monotonic() + checks.amount("timeout_s", timeout_s, "seconds")
-        renderer, stream = self.renderer, self.stream
-        while True:
-            stopped = stream and not stream.running
-            with renderer.drawn:
-                settled = renderer.drawn.wait_for(lambda: renderer.settled, 0.05)
+        stream = self.stream
+
+        def is_shown() -> bool:
+            shown = self.renderer.catch_up(deadline - time.monotonic())
             if error := self.error:
                 self._raised = error
                 raise error
+            return shown
+
+        while True:
+            stopped, shown = stream and not stream.running, is_shown()
             timeline = self.feed.timeline(self.controls.request) if stream else self.timeline
             have = len(timeline.step_numbers) if timeline else 0
             enough = timeline and (have >= steps or timeline.facts.origin == "predicted")
-            if timeline and enough and settled and not (stream and stream.is_tuning):
+            if timeline and enough and not (stream and stream.is_tuning) and is_shown():
                 return timeline
-            if stream and stopped and settled:
+            if stream and stopped and shown:
                 raise RuntimeError(f"The dashboard has fewer than {steps} steps, and is not running. {stream.status}")
             if time.monotonic() > deadline:
                 raise TimeoutError(f"The dashboard had {have} of {steps} steps after {timeout_s:g} s; raise timeout_s.")

@@ -54,8 +54,8 @@ class Renderer:
         self.listed: list[int] = []  # a panel, and those of its buckets whose parameters are listed
         self.fault: Exception | None = None
         self.on_drawn: Callable[[], None] = lambda: None
-        self.drawn = threading.Condition()
-        self.settled = False
+        self._drawn = threading.Condition()
+        self._changes = self._changes_drawn = 0
         self._wake = threading.Event()
         self._closed = False
 
@@ -69,6 +69,7 @@ class Renderer:
         self._forecasts: Forecasts | None = None
         self._forecasts_state: tuple[object, ...] = (None, None)
         self._forecasts_step = 0  # how many steps had been seen when they were made
+        self._patience = _STALE_STEPS  # the steps after those, before they may count as stale
         self._preparing: Iterator[None] | None = None
         self._key = 0  # of the predictions that go with the frame
         self._held: Forecasts | None = None  # those that the browser has
@@ -81,9 +82,15 @@ class Renderer:
         self.wake()
 
     def wake(self) -> None:
-        with self.drawn:
-            self.settled = False
+        with self._drawn:
+            self._changes += 1
             self._wake.set()
+
+    def catch_up(self, timeout_s: float) -> bool:
+        """Wait until the changes so far are shown. Later ones do not count, since short steps never leave a gap."""
+        with self._drawn:
+            changes = self._changes
+            return self._drawn.wait_for(lambda: self._changes_drawn >= changes or self._closed, timeout_s)
 
     def close(self) -> None:
         self._closed = True
@@ -94,9 +101,12 @@ class Renderer:
         due_s: list[float] = []
         while True:
             self._wake.wait(min(due_s, default=None))
-            self._wake.clear()
-            if self._closed:
-                return
+            with self._drawn:
+                self._wake.clear()
+                changes = self._changes
+                if self._closed:
+                    self._drawn.notify_all()
+                    return
             try:
                 due_s = self._feed.poll()
                 due_s += self._draw()
@@ -105,9 +115,10 @@ class Renderer:
                 self.fault, due_s = error, [_RETRY_S]
             self._write_texts()
             self.on_drawn()
-            with self.drawn:
-                self.settled = not self._wake.is_set()
-                self.drawn.notify_all()
+            if self.fault or not self._preparing:
+                with self._drawn:
+                    self._changes_drawn = changes
+                    self._drawn.notify_all()
 
     def _wanted(self) -> _View:
         feed, controls = self._feed, self._controls
@@ -126,10 +137,10 @@ class Renderer:
 
     def _draw(self) -> list[float]:
         """Returns the seconds until each thing that was put off is due."""
+        self._limit_controls()
         view, revision, now, due_s = self._wanted(), self._feed.revision, time.monotonic(), []
         renewed = self._renew_forecasts(view)
         self._limit_controls()
-        view = self._wanted()
         changed = view != self._view or (renewed and not view.measured)
         if changed:  # the small charts keep out of the way of a drag and its answer
             self._trends_at = max(self._trends_at, now - _TRENDS_FRAME_S + _TRENDS_AFTER_CHANGE_S)
@@ -159,8 +170,10 @@ class Renderer:
         """They cost as much as fifty frames, so more steps renew them ever more seldom: at 1, 2, 8, 32 and so on."""
         request, seen = view.request, self._feed.steps_seen
         scene, maturity = (request.context, view.job, view.pinned), (seen > 0, seen.bit_length() // 2)
-        if (scene, maturity) == self._forecasts_state and not self._are_stale(view):
+        unchanged = (scene, maturity) == self._forecasts_state
+        if unchanged and not self._are_stale(view):
             return False
+        self._patience = 2 * self._patience if unchanged else _STALE_STEPS  # new ones may miss as well
         if scene != self._forecasts_state[0]:
             self._key, self._held, self._axis_ms = self._key + 1, None, 0.0
         self._forecasts_state, self._forecasts_step = (scene, maturity), seen
@@ -175,7 +188,10 @@ class Renderer:
 
     def _are_stale(self, view: _View) -> bool:
         """As when the machine was busy during the steps that they were made from."""
-        shown, is_due = self.shown, self._feed.steps_seen >= self._forecasts_step + _STALE_STEPS
+        shown, is_due = (
+            self.shown,
+            not self._preparing and self._feed.steps_seen >= self._forecasts_step + self._patience,
+        )
         if not (is_due and self._held and shown and view == self._view and view.measured and not view.opened):
             return False
         error = self._held.step_ms(view.request.settings) / shown.run.medians["step_ms"] - 1
