@@ -127,8 +127,8 @@ def test_a_failure_shows_beside_the_last_good_steps_and_run_works_again(lab, ope
     board = opened(lab, models.small(data=data))
     board.wait()
     (tmp_path / "break").touch()
-    eventually(lambda: "&lt;b&gt;bad&lt;/b&gt; batch" in page.status(board))
-    assert "rerun the dashboard" in page.status(board)
+    eventually(lambda: "rerun the dashboard" in page.status(board))
+    assert "&lt;b&gt;bad&lt;/b&gt; batch" in page.status(board)
     with pytest.raises(dplab.WorkerError):
         board.wait()
     assert "measured" in drawn(board)[0]
