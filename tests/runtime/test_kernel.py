@@ -67,12 +67,10 @@ def test_a_class_redefined_in_a_cell(kernel):
         assert kernel.value("lab.run(workload(Net), steps=1).facts.parameters[0].shape") == f"({width}, 4)"
 
 
-def test_a_lazy_import_in_a_cell(kernel):
+def test_lazy_imports_and_annotations_in_a_cell(kernel):
     kernel.value("lazy import colorsys\nlazy from fractions import Fraction")
-    assert (
-        kernel.value("lab.call(lambda rank, _: (str(Fraction(rank, 2)), colorsys.__name__))[1]")
-        == "('1/2', 'colorsys')"
-    )
+    kernel.value("def own(rank: int, device: NeverImported): return str(Fraction(rank, 2)), colorsys.__name__")
+    assert kernel.value("lab.call(own)[1]") == "('1/2', 'colorsys')"
 
 
 def test_an_interrupt_keeps_the_finished_steps(kernel):

@@ -32,7 +32,7 @@ def start() -> None:
         recorder.guarded(recorder.start)
 
     def finish() -> None:
-        error = sys.exception() or getattr(sys, "last_value", None)
+        error = sys.exception() or getattr(sys, "last_exc", None)
         assert recorder
         recorder.finish(None if isinstance(error, SystemExit) and not error.code else error)
 

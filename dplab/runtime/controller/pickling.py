@@ -3,10 +3,11 @@
 import io
 import marshal
 import sys
+from annotationlib import Format, ForwardRef, get_annotations
 from dataclasses import fields
 from operator import itemgetter
 from pathlib import Path
-from types import CodeType, LazyImportType, SimpleNamespace
+from types import CodeType, FunctionType, LazyImportType, SimpleNamespace
 
 import cloudpickle
 lazy import torch
@@ -23,6 +24,11 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(thing),)
         if isinstance(thing, LazyImportType):  # a global from `lazy import`, not yet used
             return itemgetter(0), ([thing.resolve()],)
+        # cloudpickle evaluates annotations, which may name what is imported only for a type checker.
+        if isinstance(thing, FunctionType) and thing.__annotate__ and thing.__module__ == "__main__":
+            thing.__annotations__ = get_annotations(thing, format=Format.FORWARDREF)
+        if isinstance(thing, ForwardRef):
+            return str, (thing.__forward_arg__,)
         # A DataLoader that has been tried in the notebook keeps its persistent workers, which stay here.
         if type(thing).__name__ == "_MultiProcessingDataLoaderIter":
             return type(None), ()
