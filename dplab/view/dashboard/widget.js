@@ -3,6 +3,7 @@
 const inflate = (bytes) => new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate")));
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false };
 const HOLD_MS = 1500; // the small charts hold still this long under a moving pointer
+const SILENCE_MS = 5000;
 const PAGE = `
   <div class="dplab-status" role="status"><span data-part="state"></span> <span data-part="drawn"></span>
     <div data-part="message"></div></div>
@@ -163,9 +164,15 @@ async function importPlotly(library) {
 async function render({ model, el, signal }) {
   const manager = model.widget_manager, kernel = manager.kernel; // only JupyterLab's manager has a kernel
   const [channel, slider, library] = await Promise.all(model.get("model_ids").map((id) => manager.get_model(id)));
-  // ipywidgets does not notice a restart that another page has asked for.
+  // ipywidgets does not notice a restart that another page has asked for. The kernel's own word of it may be lost,
+  // so after a silence this asks once whether the same process answers.
+  let session, asking;
+  const identify = ({ header }) => header.session === (session ??= header.session) || (channel.comm_live = false);
   const onMessage = (_, { header, content }) => {
     if (header.msg_type === "shutdown_reply" || content.execution_state === "starting") channel.comm_live = false;
+    if (header.msg_type === "status") return identify({ header });
+    clearTimeout(asking);
+    asking = setTimeout(() => kernel.requestKernelInfo().then(identify).catch(console.debug), SILENCE_MS);
   };
   kernel?.iopubMessage.connect(onMessage);
   const view = mount(el, {
@@ -187,6 +194,7 @@ async function render({ model, el, signal }) {
   const watch = setInterval(view.refresh, 1000);
   signal.addEventListener("abort", () => {
     clearInterval(watch);
+    clearTimeout(asking);
     kernel?.iopubMessage.disconnect(onMessage);
     for (const own of [channel, slider]) own.off(null, null, view);
   });
