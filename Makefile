@@ -1,17 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test course lint bench
+.PHONY: lab test test-slow lint bench
 
 lab: .venv/installed
 	cd notebooks && ../$(BIN)/dplab lab $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile -m untimed
-	$(BIN)/pytest --nbval-lax --nbval-current-env -m "not untimed and not course"
+	$(BIN)/pytest -n 2 --dist loadfile --nbval-lax --nbval-current-env -m "untimed and not slow"
+	$(BIN)/pytest -m "not untimed and not slow"
 
-course: .venv/installed
-	$(BIN)/pytest -m course
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -16,6 +16,11 @@ UNTIMED = (
     "costs/test_bucket_rule",
     "tracing/test_private_names",
     "tracing/test_invisible",
+    "tracing/test_groups",
+    "runtime/test_kernel",
+    "runtime/test_refusals",
+    "view/",
+    "notebooks/",
     "test_docs",
     "test_install",
 )

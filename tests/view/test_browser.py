@@ -101,6 +101,7 @@ def test_the_first_notebook(tmp_path, gpt_run, monkeypatch):
         expect(board.bars("transfer")).to_have_count(2 * 2 * 2)
 
 
+@pytest.mark.slow
 def test_bars_move_although_every_script_is_late_and_the_kernel_busy(page, served, request):
     """Plotly's, and also the widget's own, which anywidget gives only 2 s."""
     delay_scripts(page, 4, least_bytes=0)
@@ -117,6 +118,7 @@ def test_bars_move_although_every_script_is_late_and_the_kernel_busy(page, serve
     assert board.keeps_moving()
 
 
+@pytest.mark.slow
 def test_bars_move_and_clicks_land_on_a_slow_cpu_behind_a_slow_connection(page, served, request):
     with slow_connection(served[1], 0.1) as server:
         notebook = Notebook(page, server, write_notebook(served[0] / "slow.ipynb", LIVE).name)

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 from support.browser import Notebook, chromium, jupyterlab
 
-pytestmark = [pytest.mark.browser, pytest.mark.course]
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 LESSONS = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
 
 
