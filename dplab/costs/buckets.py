@@ -1,4 +1,4 @@
-"""torch's rule for cutting gradients into buckets. tests/test_bucket_rule.py holds it to real DDP."""
+"""torch's rule for cutting gradients into buckets. test_bucket_rule.py holds it to real DDP."""
 
 import math
 from collections import Counter

@@ -116,7 +116,7 @@ def scheduled_memory(facts: RunMetadata) -> Memory:
 
 
 def _profiler(*arguments: Any) -> Any:
-    return ShapeProfiler(*arguments)
+    return ShapeProfiler(*arguments)  # naming it imports torch, which most predictions do without
 
 
 def _from_buckets(
