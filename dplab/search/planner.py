@@ -153,9 +153,8 @@ class Planner:
         if (needed := needed_bytes(rank.peak)) > self.gpu.nbytes:
             held = rank.peak_at[3]
             owner = max(held, key=held.__getitem__)
-            why_not = (
-                f"needs {format_bytes(needed)} in {peak_place(rank)}; most is {owner}, {format_bytes(held[owner])}"
-            )
+            why_not = f"needs {format_bytes(needed)} of {format_bytes(self.gpu.nbytes)} in {peak_place(rank)}; "
+            why_not += f"most is {owner}, {format_bytes(held[owner])}"
         return Candidate(
             chosen,
             settings.describe().replace(", default cap", "").replace(", bucket views", ""),

@@ -50,7 +50,7 @@ def _loader(evidence: Evidence) -> Iterator[Outcome]:
         seen += "" if workers is None else f" It has {plural(workers, 'worker')}."
         more = 2 * workers if workers else 4
         fix = (
-            f"{spelled(observed, 'workers', more)} or more, if there are cores for them, or prepare the data beforehand"
+            f"{spelled(observed, 'workers', more)} (more, if there are cores for them), or prepare the data beforehand"
         )
         if not workers:  # Python's default starts them by running the script again
             fix += f". Unless the script has a `__main__` guard, workers also need {spelled(observed, 'fork')}"
