@@ -43,7 +43,8 @@ def test_predictions_follow_a_machine_that_has_become_faster(lab, opened):
 
     def predicted_ms():
         board.renderer.wake()
-        return max(next(own["y"] for own in page.received(board, "trends")["data"] if own.get("name") == "predicted"))
+        traces = (page.received(board, "trends") or {}).get("data", [])  # they come a little after the first frames
+        return max((ms for own in traces if own.get("name") == "predicted" for ms in own["y"]), default=np.inf)
 
     board = opened(lab, models.small(data=data))
     measured_ms = np.median(board.wait(70).step_ms[-24:])
