@@ -27,7 +27,7 @@ def _read(path: str | PathLike[str]) -> Timeline:
             return _recorded(Recording(source))
         return _traced_folder(source)
     if not is_run_file(source):
-        return _traced([source], source.name.partition(".")[0])
+        return load_traces([source], source.name.partition(".")[0])
     file = RunFile(source)
     file.read_first_frame()
     if file.about and file.about.rank is not None:
@@ -38,10 +38,6 @@ def _read(path: str | PathLike[str]) -> Timeline:
     return Timeline(file.about.facts, file.tables())
 
 
-def _traced(files: list[Path], name: str) -> Timeline:
-    return load_traces(files, name)
-
-
 def _traced_folder(folder: Path) -> Timeline:
     """The traces that lie least deep. Recordings in its folders come before traces there."""
     inside = sorted({file.parent.name for file in folder.glob("*/*.dplab")})
@@ -50,7 +46,7 @@ def _traced_folder(folder: Path) -> Timeline:
         if inside and files[0].parent != folder:
             break
         try:
-            return _traced(files, folder.resolve().name)
+            return load_traces(files, folder.resolve().name)
         except NotATrace as refusal:
             refusals.append(refusal)
     if refusals and not inside:

@@ -94,19 +94,21 @@ class Timeline:
         groups = np.fromiter([*self.tables.group_ranks(self.world_size), None], object)
         text["group"] = groups[np.where(is_kind(spans, "queued", *COLLECTIVES), spans["group"].astype(np.intp), -1)]
         text["purpose"][spans["bucket"] >= 0] = "gradients"  # of which traces, predictions and format 1 say no more
-        return _frame({name: text.get(name, spans[name]) for name in spans.dtype.names or ()})
+        return pd.DataFrame({name: text.get(name, spans[name]) for name in spans.dtype.names or ()})
 
     @cached_property
     def steps(self) -> pd.DataFrame:
         """One row for each rank in each step: its times, loss, samples and peak memory."""
         stored = {name: self.tables.steps[name] for name in self.tables.steps.dtype.names or ()}
-        return _frame(stored | self.per_rank_step)
+        return pd.DataFrame(stored | self.per_rank_step)
 
     @cached_property
     def memory(self) -> pd.DataFrame:
         """Bytes that each rank holds, by what they are for."""
         ranks = self.facts.memory
-        return _frame({part: [getattr(own, part) for own in ranks] for part in (*PARTS, "total")}).rename_axis("rank")
+        return pd.DataFrame({part: [getattr(own, part) for own in ranks] for part in (*PARTS, "total")}).rename_axis(
+            "rank"
+        )
 
     @cached_property
     def buckets(self) -> pd.DataFrame:
@@ -118,7 +120,7 @@ class Timeline:
             "parameters": [[parameter.name for parameter in bucket] for bucket in members],
             "aliases": [{p.name: list(p.aliases) for p in bucket if p.aliases} for bucket in members],
         }
-        return _frame(columns).rename_axis("bucket")
+        return pd.DataFrame(columns).rename_axis("bucket")
 
     @cached_property
     def events(self) -> pd.DataFrame:
@@ -126,7 +128,7 @@ class Timeline:
         events = self.tables.events
         listed = {"kind": EVENTS, "phase": KINDS, "name": self.tables.names}
         text = {column: np.array(values, object)[events[column]] for column, values in listed.items()}
-        return _frame({name: text.get(name, events[name]) for name in events.dtype.names or ()})
+        return pd.DataFrame({name: text.get(name, events[name]) for name in events.dtype.names or ()})
 
     @property
     def losses(self) -> list[float]:
@@ -363,7 +365,3 @@ class Timeline:
 
 def format_overlap(numbers: Mapping[str, float]) -> str:
     return f"exposed {format_ms(numbers['exposed_ms'])}, overlap {numbers['overlap']:.0%}"
-
-
-def _frame(columns: dict[str, Any]) -> pd.DataFrame:
-    return pd.DataFrame(columns)

@@ -51,8 +51,8 @@ def _short(ranks: tuple[int, ...]) -> str:
 def lanes(run: Timeline, step: Tables, wanted: int | None = None) -> list[RankLanes]:
     collectives, drawn = step.spans[is_kind(step.spans, *COLLECTIVES)], []
     for rank, (name, aside) in _chosen_ranks(run, step, wanted).items():
-        own = collectives[collectives["rank"] == rank]
-        used = np.unique(own["group"]).tolist() or [0]
+        of_rank = collectives["group"][collectives["rank"] == rank]
+        used = np.unique(of_rank).tolist() or [0]
         groups = [*((own,) for own in used[: _MOST_LANES - 1]), tuple(used[_MOST_LANES - 1 :])]
         drawn.append(RankLanes(rank, name, aside, tuple(filter(None, groups))))
     return drawn

@@ -139,8 +139,8 @@ class Renderer:
         """Returns the seconds until each thing that was put off is due."""
         self._limit_controls()
         view, revision, now, due_s = self._wanted(), self._feed.revision, time.monotonic(), []
-        renewed = self._renew_forecasts(view)
-        self._limit_controls()
+        if renewed := self._renew_forecasts(view):
+            self._limit_controls()  # the run may have turned out to allow no prediction
         changed = view != self._view or (renewed and not view.measured)
         if changed:  # the small charts keep out of the way of a drag and its answer
             self._trends_at = max(self._trends_at, now - _TRENDS_FRAME_S + _TRENDS_AFTER_CHANGE_S)
@@ -188,10 +188,8 @@ class Renderer:
 
     def _are_stale(self, view: _View) -> bool:
         """As when the machine was busy during the steps that they were made from."""
-        shown, is_due = (
-            self.shown,
-            not self._preparing and self._feed.steps_seen >= self._forecasts_step + self._patience,
-        )
+        shown = self.shown
+        is_due = not self._preparing and self._feed.steps_seen >= self._forecasts_step + self._patience
         if not (is_due and self._held and shown and view == self._view and view.measured and not view.opened):
             return False
         error = self._held.step_ms(view.request.settings) / shown.run.medians["step_ms"] - 1
